@@ -1,0 +1,24 @@
+"""`python -m devtools.oldest_python`: print the path of a working Python 3.10, or else of this Python."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+OLDEST = "3.10"
+
+
+def oldest_python() -> str:
+    pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
+    candidates = [shutil.which(f"python{OLDEST}"), *sorted(pyenv.glob(f"versions/{OLDEST}*/bin/python"))]
+    for candidate in filter(None, candidates):
+        # A pyenv shim is on PATH even when its version is not selected, and then it fails.
+        if subprocess.run([candidate, "-c", "import ensurepip, ssl"], capture_output=True).returncode == 0:
+            return str(candidate)
+    print(f"No Python {OLDEST} found: testing the oldest libraries on {sys.executable}.", file=sys.stderr)
+    return sys.executable
+
+
+if __name__ == "__main__":
+    print(oldest_python())
