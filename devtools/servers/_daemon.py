@@ -66,10 +66,14 @@ class Daemon:
         """Return when the whole tree is gone, killing it if `signum` hasn't worked after `timeout`."""
         self._send(signum)
         self._send(signal.SIGCONT)  # A test may have frozen it.
-        try:
-            self._keeper.wait(timeout)
-        except subprocess.TimeoutExpired:
+        if not self.wait(timeout):
             self.kill()
+
+    def wait(self, timeout: float) -> bool:
+        """Whether the whole tree was gone within `timeout`."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._keeper.wait(timeout)
+        return not self.running
 
     def kill(self) -> None:
         self._send(signal.SIGKILL)

@@ -30,3 +30,8 @@ class ReservedPort:
 
     def release(self) -> None:
         self._claim.close()
+
+
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((HOST, port)) == 0

@@ -122,6 +122,14 @@ class RedisServer(Server):
         if self._daemon:
             self._daemon.kill()
 
+    def wait_until_synced(self) -> None:
+        """For a replica: return once it has its master's data and follows it."""
+        assert self._daemon
+        with self.client() as client:
+            self._daemon.wait_until(
+                lambda: client.info("replication")["master_link_status"] == "up", "it had its master's data"
+            )
+
     def wipe(self) -> None:
         """Delete the data, so that the next `start()` comes up empty."""
         if self.running:
