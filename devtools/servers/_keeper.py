@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 import time
+from typing import Any
 
 PR_SET_CHILD_SUBREAPER = 36
 ORPHAN_GRACE = 2.0
@@ -41,7 +42,7 @@ def end_strays() -> None:
 def main(owner: int, signum: int, command: list[str]) -> None:
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     uid, gid = (int(part) for part in os.environ.pop("KEEPER_RUN_AS", "-1:-1").split(":"))
-    identity = {} if uid < 0 else {"user": uid, "group": gid, "extra_groups": []}
+    identity: dict[str, Any] = {} if uid < 0 else {"user": uid, "group": gid, "extra_groups": []}
     server = subprocess.Popen(command, stdout=sys.stderr, **identity)
     with contextlib.suppress(BrokenPipeError):
         os.write(sys.stdout.fileno(), f"{server.pid}\n".encode())
