@@ -1,7 +1,7 @@
 # Every target installs what it needs into a local, git-ignored environment. Nothing here needs root.
 
 PYTHON ?= python3
-OLDEST_PYTHON ?= $(shell $(PYTHON) -m devtools.oldest_python)
+OLDEST_PYTHON ?= $(or $(shell $(PYTHON) -m devtools.oldest_python),$(PYTHON))
 # More workers than cores, because most tests wait on timers.
 WORKERS ?= 4
 PYTEST_ARGS ?=

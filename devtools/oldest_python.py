@@ -1,5 +1,6 @@
 """`python -m devtools.oldest_python`: print the path of a working Python 3.10, or else of this Python."""
 
+import glob
 import os
 import shutil
 import subprocess
@@ -11,11 +12,13 @@ OLDEST = "3.10"
 
 def oldest_python() -> str:
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
-    candidates = [shutil.which(f"python{OLDEST}"), *sorted(pyenv.glob(f"versions/{OLDEST}*/bin/python"))]
+    # Path.glob would raise on a PYENV_ROOT that belongs to another user.
+    under_pyenv = glob.glob(f"{pyenv}/versions/{OLDEST}*/bin/python")
+    candidates = [shutil.which(f"python{OLDEST}"), *sorted(under_pyenv)]
     for candidate in filter(None, candidates):
         # A pyenv shim is on PATH even when its version is not selected, and then it fails.
         if subprocess.run([candidate, "-c", "import ensurepip, ssl"], capture_output=True).returncode == 0:
-            return str(candidate)
+            return candidate
     print(f"No Python {OLDEST} found: testing the oldest libraries on {sys.executable}.", file=sys.stderr)
     return sys.executable
 
