@@ -25,9 +25,7 @@ def make_venv(folder: Path) -> None:
         site = subprocess.check_output(
             [python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))"], text=True
         )
-        subprocess.run(
-            [sys.executable, "-m", "pip", *install, "--upgrade", "--target", site.strip()], check=True
-        )
+        subprocess.run([sys.executable, "-m", "pip", *install, "--upgrade", "--target", site.strip()], check=True)
     else:
         sys.exit(
             f"{sys.executable} has neither ensurepip nor pip. Install python3-venv, "

@@ -69,9 +69,7 @@ def _unpack_packages(scratch: Path) -> Path:
 def _call(command: list[str | Path], folder: Path, stdin: str = "") -> str:
     environment = {**os.environ, "LC_ALL": "C"}
     try:
-        result = subprocess.run(
-            command, cwd=folder, env=environment, input=stdin, capture_output=True, text=True
-        )
+        result = subprocess.run(command, cwd=folder, env=environment, input=stdin, capture_output=True, text=True)
     except FileNotFoundError as error:
         raise Unavailable(f"building the VM needs {command[0]}") from error
     if result.returncode != 0:

@@ -25,9 +25,7 @@ class RabbitServer(Server):
     4. Once the broker has started, the `version` attribute is the one that it reports.
     """
 
-    def __init__(
-        self, directory: Path | str, *, consumer_timeout: float = 4.0, version: str | None = None
-    ) -> None:
+    def __init__(self, directory: Path | str, *, consumer_timeout: float = 4.0, version: str | None = None) -> None:
         super().__init__()
         if version is None:
             self._program = find_program("rabbitmq-server", package="rabbitmq-server 4.*", folders=[_DEBIAN])
@@ -82,9 +80,7 @@ class RabbitServer(Server):
             (self._home / name).write_text(text)
             return str(self._home / name)
 
-        settings = (
-            f"listeners.tcp.1 = {HOST}:{self.port}\nconsumer_timeout = {round(consumer_timeout * 1000)}\n"
-        )
+        settings = f"listeners.tcp.1 = {HOST}:{self.port}\nconsumer_timeout = {round(consumer_timeout * 1000)}\n"
         # Overdue acknowledgements are noticed only on a channel's tick, which is a minute by default.
         advanced = "[{rabbit, [{channel_tick_interval, 500}]}].\n"
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("RABBITMQ_", "ERL_"))}

@@ -1,0 +1,43 @@
+"""Supervised long-running jobs for Celery and RQ: limits, cancel, and a true ending."""
+
+from jobguard._client import Client, cancel, configure, get, list_jobs, wait
+from jobguard._inside import current_attempt, progress, raise_if_stopped, should_stop
+from jobguard._model.errors import (
+    ConfigError,
+    JobAborted,
+    JobCrashed,
+    JobguardError,
+    JobNotFound,
+    JobOutOfMemory,
+    JobTerminated,
+    JobTimedOut,
+    StopRequested,
+    StoreUnavailable,
+)
+from jobguard._model.records import JobRecord
+from jobguard._model.states import State
+
+__all__ = [
+    "Client",
+    "ConfigError",
+    "JobAborted",
+    "JobCrashed",
+    "JobNotFound",
+    "JobOutOfMemory",
+    "JobRecord",
+    "JobTerminated",
+    "JobTimedOut",
+    "JobguardError",
+    "State",
+    "StopRequested",
+    "StoreUnavailable",
+    "cancel",
+    "configure",
+    "current_attempt",
+    "get",
+    "list_jobs",
+    "progress",
+    "raise_if_stopped",
+    "should_stop",
+    "wait",
+]

@@ -1,0 +1,178 @@
+"""A job's options: their names, their parsers, and how the layers that set them combine."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import os
+import pkgutil
+import re
+import reprlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
+
+from jobguard._model.errors import ConfigError
+from jobguard._model.states import RETRIABLE, State
+from jobguard._model.units import format_size, parse_duration, parse_size, unquote
+
+T = TypeVar("T")
+Layer = Mapping[str, Any]
+"""Parsed values from one source. `None` lifts what a less specific layer has set."""
+
+_MOST_RETRIES = 1000
+
+
+@dataclass(frozen=True)
+class Options:
+    max_memory: int | None = None
+    soft_max_memory: int | None = None
+    max_gpu_memory: int | None = None
+    max_runtime: float | None = None
+    stall_timeout: float | None = None
+    grace: float = 30.0
+    on_shutdown: str = "auto"
+    retry_on: Mapping[str, int] = field(default_factory=dict)
+    on_end: Callable[..., object] | str | None = None
+    start_method: str = "auto"
+
+
+def one_of(*choices: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        choice = unquote(value).lower() if isinstance(value, str) else None
+        if choice is None or choice not in choices:
+            raise ValueError(f"it is not one of {', '.join(choices)}")
+        return choice
+
+    return parse
+
+
+def _parse_retry_on(value: object) -> dict[str, int]:
+    if isinstance(value, str):
+        text = unquote(value)
+        if text.startswith("{"):
+            value = json.loads(text.replace("'", '"'))
+        else:
+            pairs = (re.split(r"[=:]", pair, maxsplit=1) for pair in text.split(","))
+            value = {pair[0]: pair[-1].strip() for pair in pairs}
+    if not isinstance(value, Mapping):
+        raise ValueError("it is not a mapping of states to counts")
+    counts = {}
+    for key, count in value.items():
+        state = str(key).strip().lower()
+        if state == State.KILLED_BY_USER:
+            raise ValueError("a job that a user stopped is never retried")
+        if state not in RETRIABLE:
+            raise ValueError(f"{reprlib.repr(state)} is not one of {', '.join(RETRIABLE)}")
+        if not re.fullmatch(r"[0-9]{1,4}", str(count)) or int(count) > _MOST_RETRIES:
+            raise ValueError(f"the count for {state} is not a whole number from 0 to {_MOST_RETRIES}")
+        counts[state] = int(count)
+    return counts
+
+
+def _parse_hook(value: object) -> object:
+    if isinstance(value, str) and re.fullmatch(r"\w+(\.\w+)*[.:]\w+(\.\w+)*", unquote(value)):
+        return unquote(value)
+    if not callable(value) and not isinstance(value, classmethod):
+        raise ValueError("it is neither a function nor the dotted path of one")
+    return value
+
+
+_PARSERS: dict[str, tuple[Callable[[object], Any], str]] = {
+    "max_memory": (parse_size, '"8GiB"'),
+    "soft_max_memory": (parse_size, '"7GiB"'),
+    "max_gpu_memory": (parse_size, '"16GiB"'),
+    "max_runtime": (parse_duration, '"1h30m"'),
+    "stall_timeout": (parse_duration, '"10m"'),
+    "grace": (partial(parse_duration, zero_ok=True), '"30s"'),
+    "on_shutdown": (one_of("auto", "stop", "finish"), '"stop"'),
+    "retry_on": (_parse_retry_on, '{"aborted": 3, "oom": 1}'),
+    "on_end": (_parse_hook, '"myapp.hooks:job_ended"'),
+    "start_method": (one_of("auto", "fork", "spawn"), '"spawn"'),
+}
+NAMES = tuple(_PARSERS)
+
+
+def checked(label: str, value: object, parse: Callable[[object], T], example: str) -> T:
+    """Parse a value, or raise the `ConfigError` that names it, its fault and a valid example."""
+    try:
+        return parse(value)
+    except (ValueError, RecursionError) as fault:
+        shown = repr(value)
+        shown = shown if len(shown) <= 80 else shown[:77] + "..."
+        raise ConfigError(f"{label}={shown} is not valid: {fault}. A valid example is {example}.") from None
+
+
+def parse_option(name: str, value: object, label: str | None = None) -> Any:
+    if value is None or (isinstance(value, str) and unquote(value).lower() == "none"):
+        return None
+    return checked(label or name, value, *_PARSERS[name])
+
+
+def parse_layer(values: object) -> Layer:
+    """Parse options given by name, all of which must be jobguard's."""
+    if not isinstance(values, Mapping):
+        raise ConfigError(
+            f"jobguard's options must be a mapping, not {reprlib.repr(values)}. "
+            'A valid example is {"max_memory": "8GiB"}.'
+        )
+    for name, value in values.items():
+        if name not in _PARSERS:
+            refuse_near_miss(str(name), value)
+            raise ConfigError(
+                f"{name}={reprlib.repr(value)} is not an option. The options are {', '.join(NAMES)}. "
+                'A valid example is max_memory="8GiB".'
+            )
+    layer = {name: parse_option(name, value) for name, value in values.items()}
+    hard, soft = layer.get("max_memory"), layer.get("soft_max_memory")
+    if hard and soft and soft >= hard:
+        raise ConfigError(
+            f"soft_max_memory={format_size(soft)} is not below max_memory={format_size(hard)}, so the job "
+            'would get no time to checkpoint. A valid example is soft_max_memory="7GiB", max_memory="8GiB".'
+        )
+    return layer
+
+
+def parse_overrides(values: object) -> Layer:
+    """Parse the options that came with one job. They arrive over the network, so they can't name code."""
+    layer = parse_layer({} if values is None else values)
+    if "on_end" in layer:
+        raise ConfigError("on_end can't be set for one job. Set it on the task or the function.")
+    return layer
+
+
+def refuse_near_miss(
+    name: str, value: object, *, spell: Callable[[str], str] = str, known: Iterable[str] = NAMES
+) -> None:
+    """Raise if a name that jobguard doesn't own looks like a slip for one that it does."""
+    letters = name.lower().replace("_", "").replace("-", "")
+    by_letters = {option.replace("_", ""): option for option in known}
+    close = [other for other in by_letters if sorted(other) == sorted(letters)]
+    close += difflib.get_close_matches(letters, by_letters, n=1, cutoff=0.8 if len(letters) > 5 else 0.85)
+    if close:
+        meant = by_letters[close[0]]
+        example = f" A valid example is {spell(meant)}={_PARSERS[meant][1]}." if meant in _PARSERS else ""
+        raise ConfigError(
+            f"{spell(name)}={reprlib.repr(value)} is not an option. Did you mean {spell(meant)}?{example}"
+        )
+
+
+def variable(name: str) -> str:
+    return f"JOBGUARD_{name.upper()}"
+
+
+def environment_layer() -> Layer:
+    texts = {name: os.environ.get(variable(name), "") for name in NAMES}
+    return {name: parse_option(name, text, variable(name)) for name, text in texts.items() if unquote(text)}
+
+
+def resolve(*layers: Layer) -> Options:
+    """Combine layers, given from the least specific to the most."""
+    merged = {name: value for layer in layers for name, value in layer.items()}
+    return Options(**{name: value for name, value in merged.items() if value is not None})
+
+
+def load_hook(hook: Callable[..., object] | str) -> Callable[..., object]:
+    loaded: Callable[..., object] = pkgutil.resolve_name(hook) if isinstance(hook, str) else hook
+    return loaded

@@ -1,0 +1,70 @@
+"""Settings of a whole process, read from `JOBGUARD_*` environment variables."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any
+
+from jobguard._model import options
+from jobguard._model.units import parse_duration, unquote
+
+_OTHER_VARIABLES = ("redis_url", "control", "notify", "notify_on", "web_token")
+
+
+def _at_least(least: int) -> Callable[[object], float]:
+    def parse(value: object) -> float:
+        seconds = parse_duration(value)
+        if seconds < least:
+            raise ValueError(f"it must be at least {least} seconds")
+        return seconds
+
+    return parse
+
+
+def _switch(value: object) -> bool:
+    on, off = ("auto", "on", "true", "yes", "1"), ("off", "false", "no", "0")
+    return options.one_of(*on, *off)(value) in on
+
+
+_PARSERS: dict[str, tuple[Callable[[object], Any], str]] = {
+    "lost_after": (_at_least(3), '"5m"'),
+    "record_ttl": (_at_least(60), '"90 days"'),
+    "retry_backoff": (partial(parse_duration, zero_ok=True), '"10s"'),
+    "hook_timeout": (parse_duration, '"2m"'),
+    "cgroups": (_switch, '"off"'),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    lost_after: float = 120.0
+    record_ttl: float = 30 * 86400.0
+    retry_backoff: float = 1.0
+    hook_timeout: float = 60.0
+    cgroups: bool = True
+
+    @classmethod
+    def from_environment(cls) -> Settings:
+        texts = {name: os.environ.get(options.variable(name), "") for name in _PARSERS}
+        return cls(
+            **{
+                name: options.checked(options.variable(name), text, *_PARSERS[name])
+                for name, text in texts.items()
+                if unquote(text)
+            }
+        )
+
+
+def check_environment() -> None:
+    """Raise `ConfigError` for any `JOBGUARD_*` variable that has a bad value or a misspelt name."""
+    known = (*options.NAMES, *(setting.name for setting in fields(Settings)), *_OTHER_VARIABLES)
+    for key in os.environ:
+        name = key.removeprefix("JOBGUARD_").lower()
+        if key.startswith("JOBGUARD_") and name not in known:
+            # The value is withheld: a misspelt JOBGUARD_REDIS_URL holds a password.
+            options.refuse_near_miss(name, "...", spell=options.variable, known=known)
+    options.parse_layer(options.environment_layer())
+    Settings.from_environment()

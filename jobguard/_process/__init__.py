@@ -1,0 +1,1 @@
+"""Supervising one process tree. Nothing here knows Redis or a queue."""

@@ -1,0 +1,79 @@
+"""Reading NVML, in a process of its own: a call into the driver can hang or crash."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from jobguard._process.channel import Channel
+
+_INTERVAL = 0.25
+
+
+def serve(channel: Channel, guardian: int) -> None:
+    """Report each device's processes to the guardian until it goes."""
+    while os.getppid() == guardian:
+        started = time.thread_time()
+        if not channel.backlog:
+            channel.send(**survey())
+        channel.receive(max(_INTERVAL, (time.thread_time() - started) / 0.002))
+        if channel.closed:
+            return
+
+
+_initialised = False
+
+
+def survey() -> dict[str, Any]:
+    """`devices`: for each device its [pid, bytes or None] pairs. `faults`: what couldn't be read."""
+    global _initialised
+    devices: dict[str, list[tuple[int, int | None]]] = {}
+    faults: list[str] = []
+    # Exception, not NVMLError: a symbol that the driver lacks raises another class.
+    try:
+        import pynvml
+
+        if not _initialised:
+            pynvml.nvmlInit()
+            _initialised = True
+        count = pynvml.nvmlDeviceGetCount()
+    except Exception as error:
+        return {"devices": devices, "faults": [f"NVML is not usable ({error})"]}
+    for index in range(count):
+        try:
+            for name, handle in _instances(pynvml, index):
+                devices[name] = _processes(pynvml, handle)
+        except Exception as error:
+            faults.append(f"GPU {index} can't be read ({error})")
+    return {"devices": devices, "faults": faults if count else ["NVML sees no GPU"]}
+
+
+def _instances(nvml: Any, index: int) -> Iterator[tuple[str, Any]]:
+    """A device, or under MIG its instances, which alone list their processes to an ordinary user."""
+    handle = nvml.nvmlDeviceGetHandleByIndex(index)
+    partitioned = False
+    with contextlib.suppress(Exception):  # most devices have no MIG
+        partitioned = nvml.nvmlDeviceGetMigMode(handle)[0] == nvml.NVML_DEVICE_MIG_ENABLE
+    if not partitioned:
+        yield f"GPU {index}", handle
+        return
+    for slot in range(nvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+        try:
+            yield f"GPU {index} MIG {slot}", nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot)
+        except nvml.NVMLError_NotFound:
+            continue
+
+
+def _processes(nvml: Any, handle: Any) -> list[tuple[int, int | None]]:
+    found = list(nvml.nvmlDeviceGetComputeRunningProcesses(handle))
+    for other in ("nvmlDeviceGetMPSComputeRunningProcesses", "nvmlDeviceGetGraphicsRunningProcesses"):
+        with contextlib.suppress(Exception):  # not every driver and device has these lists
+            found += getattr(nvml, other)(handle)
+    use: dict[int, int | None] = {}
+    for process in found:  # one on two lists shows the same memory on both
+        if use.get(process.pid) is None:
+            use[process.pid] = process.usedGpuMemory
+    return list(use.items())

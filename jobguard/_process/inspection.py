@@ -1,0 +1,163 @@
+"""Looking at processes: through /proc where it has what we need, and through psutil where it doesn't.
+
+Walking /proc's `children` files takes 0.2 ms where psutil's walk takes 10, and a job near its limit is
+sampled every 5 ms.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import NamedTuple
+
+import psutil
+
+from jobguard._process import linux
+
+_PF_FORKNOEXEC = 0x40
+
+
+def _offers(path: str, word: str = "") -> bool:
+    try:
+        return word in linux.read(path)
+    except OSError:
+        return False
+
+
+class Abilities:
+    """gVisor, kernels before 5.3 and macOS each lack some of these."""
+
+    children = _offers(f"/proc/self/task/{os.getpid()}/children")
+    status = _offers("/proc/self/status", "RssAnon")
+    rollup = _offers("/proc/self/smaps_rollup", "Pss_Anon")
+
+
+class Resident(NamedTuple):
+    """Bytes mapped by one process, whoever else maps them too. Page cache is left out."""
+
+    anonymous: int
+    shared: int
+
+
+class Share(NamedTuple):
+    """One process's part of the memory that it maps: a page that n processes map counts 1/n."""
+
+    anonymous: int
+    shared: int
+    copy_on_write: int
+    """How much of `anonymous` is still shared since a fork."""
+
+
+class Identity(NamedTuple):
+    parent: int
+    forked: bool
+    """It hasn't called exec since it was forked."""
+    image: str
+    """The same for all forks of one program, and another after an exec."""
+    size: int
+
+
+def children(pid: int) -> list[int]:
+    found: list[int] = []
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with contextlib.suppress(OSError):
+                found += map(int, linux.read(f"/proc/{pid}/task/{thread}/children").split())
+    return found
+
+
+def descendants(pid: int) -> list[int]:
+    if not Abilities.children:
+        try:
+            return [process.pid for process in psutil.Process(pid).children(recursive=True)]
+        except psutil.Error:
+            return []
+    found = children(pid)
+    for descendant in found:
+        found += children(descendant)
+    return list(dict.fromkeys(found))  # one that was adopted during the walk is met twice
+
+
+def _kilobytes(text: str, name: str) -> int:
+    start = text.index(f"\n{name}:") + len(name) + 2
+    return int(text[start : text.index("kB", start)]) * 1024
+
+
+def resident(pid: int) -> Resident | None:
+    """Cheap at any size. None for a process that has ended."""
+    try:
+        if not Abilities.status:
+            memory = psutil.Process(pid).memory_info()
+            return Resident(memory.rss - getattr(memory, "shared", 0), 0) if memory.rss else None
+        status = linux.read(f"/proc/{pid}/status")
+        return Resident(_kilobytes(status, "RssAnon"), _kilobytes(status, "RssShmem"))
+    except (OSError, ValueError, psutil.Error):
+        return None
+
+
+def share(pid: int) -> Share | None:
+    """Costs about 10 ms a gigabyte. None for a process that has ended, or that we may not look into."""
+    try:
+        if not Abilities.rollup:
+            return _share_by_psutil(psutil.Process(pid))
+        rollup = linux.read(f"/proc/{pid}/smaps_rollup")
+        anonymous, shared = _kilobytes(rollup, "Pss_Anon"), _kilobytes(rollup, "Pss_Shmem")
+        # The kernel doesn't split private pages by kind. What may be a file's is taken to be.
+        files = _kilobytes(rollup, "Pss_File")
+        if "\nPss_Dirty:" in rollup:
+            files = min(files, max(0, _kilobytes(rollup, "Pss_Dirty") - anonymous - shared))
+        private = max(0, _kilobytes(rollup, "Private_Dirty") - shared - files)
+        return Share(anonymous, shared, max(0, anonymous - private))
+    except (OSError, ValueError, psutil.Error):
+        return None
+
+
+def _share_by_psutil(process: psutil.Process) -> Share:
+    if not hasattr(process, "memory_maps"):
+        return Share(process.memory_full_info().uss, 0, 0)
+    anonymous = shared = private = 0
+    for mapping in process.memory_maps():
+        if mapping.path.startswith(("/dev/shm/", "/memfd:", "/dev/zero", "/SYSV")):
+            shared += mapping.pss
+        elif not mapping.path.startswith("/"):
+            anonymous += mapping.pss
+            private += mapping.private_dirty
+    return Share(anonymous, shared, max(0, anonymous - private))
+
+
+def _stat(path: str) -> list[str]:
+    return linux.read(path).rpartition(")")[2].split()
+
+
+def identity(pid: int) -> Identity | None:
+    try:
+        stat = _stat(f"/proc/{pid}/stat")
+        return Identity(int(stat[1]), bool(int(stat[6]) & _PF_FORKNOEXEC), stat[25], int(stat[20]))
+    except (OSError, ValueError, IndexError):
+        return None
+
+
+def borrows_memory(pid: int, own: Identity) -> bool:
+    """True between a vfork and its exec, when the child shows all of its parent's memory as its own."""
+    parent = identity(own.parent)
+    if not own.forked or parent is None or parent.size != own.size:
+        return False
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{own.parent}/task"):
+            if _stat(f"/proc/{own.parent}/task/{thread}/stat")[0] == "D":  # it waits for that exec
+                return True
+    return False
+
+
+def describe(pid: int) -> str:
+    """A program's name, with its script or module if it is Python. Other arguments may be secrets."""
+    try:
+        process = psutil.Process(pid)
+        name, words = process.name(), process.cmdline()
+    except psutil.Error:
+        return "?"
+    if name.startswith("python") and len(words) > 1:
+        script = [word for word in words[1:4] if word.endswith(".py")]
+        if script or words[1] == "-m":
+            return f"{name} {os.path.basename(script[0] if script else (words[2:3] and words[2]) or '')}"
+    return name

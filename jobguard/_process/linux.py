@@ -1,0 +1,69 @@
+"""The Linux calls that Python lacks. Each does nothing on a system that lacks them too."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+
+_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 4, 15, 36
+
+_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+
+
+def _set(option: int, value: int | bytes) -> bool:
+    argument = ctypes.c_ulong(value) if isinstance(value, int) else value
+    zero = ctypes.c_ulong(0)
+    return _prctl is not None and _prctl(option, argument, zero, zero, zero) == 0
+
+
+def become_subreaper() -> bool:
+    """Adopt orphaned descendants, so that neither `setsid` nor a double fork leaves the tree."""
+    return _set(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent() -> None:
+    """The signal comes when the forking *thread* ends, so only a main thread's children may ask for it."""
+    _set(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def allow_inspection() -> None:
+    """A worker that dropped root (`celery --uid`) has its /proc files closed even to itself. Open them."""
+    _set(_PR_SET_DUMPABLE, 1)
+
+
+def set_name(name: str) -> None:
+    _set(_PR_SET_NAME, name.encode())
+
+
+def volunteer_for_oom_kill() -> None:
+    """Make the kernel pick this process and its children before the worker. Raising needs no privilege."""
+    with contextlib.suppress(OSError):
+        write("/proc/self/oom_score_adj", "1000")
+
+
+def read(path: str) -> str:
+    """A small kernel file. This is several times quicker than `open`, and runs on every sample."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        data = b""
+        while chunk := os.read(descriptor, 65536):
+            data += chunk
+        return data.decode(errors="replace")
+    finally:
+        os.close(descriptor)
+
+
+def write(path: str, text: str) -> None:
+    descriptor = os.open(path, os.O_WRONLY)
+    try:
+        os.write(descriptor, text.encode())
+    finally:
+        os.close(descriptor)
+
+
+def counters(path: str) -> dict[str, int]:
+    """A kernel file of "name number" lines."""
+    return {name: int(value) for name, value in (line.split() for line in read(path).splitlines())}

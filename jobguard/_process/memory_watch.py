@@ -1,0 +1,252 @@
+"""The guardian's watch on RAM: when to sample, and whether a limit or the kernel has struck."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import signal
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from jobguard._model.records import ProcessUse
+from jobguard._model.states import Ending, State
+from jobguard._model.text import one_line
+from jobguard._model.units import format_size
+from jobguard._process import cgroup, container, inspection
+from jobguard._process.memory import Curve, Meter, Reading
+from jobguard._process.plan import Limits, Plan
+from jobguard._process.tree import Tree
+from jobguard._process.verdict import OomKill, victim_text
+
+_FASTEST_GROWTH = 8e9  # bytes a second
+_SHORTEST, _LONGEST = 0.005, 1.0
+_CGROUP_AGE = 0.1  # joining a cgroup can take 20 ms, which a job with no limit is spared until it lasts
+
+
+@dataclass(frozen=True)
+class Breach:
+    cause: Ending
+    kill: bool
+
+
+class MemoryWatch:
+    def __init__(self, plan: Plan, tree: Tree, place: container.Place | None) -> None:
+        self._plan, self._tree, self._place = plan, tree, place
+        self._started = time.monotonic()
+        self._meter = Meter(tree.root)
+        self.inherited = inspection.resident(os.getpid())
+        self.limits = Limits()
+        self.next_sample = self._started + 0.01
+        self.curve = Curve()
+        self._reading = Reading(0, {})
+        self._largest: list[ProcessUse] = []
+        self._names: dict[int, tuple[str, float]] = {}
+        self._cgroup: cgroup.JobCgroup | None = None
+        self._cgroup_tried = not plan.cgroups
+        self._kernel_enforces = False
+        self._soft_passed = False
+        self._ceiling: container.Ceiling | None = None
+        self._ceiling_read = False
+        self._container_use: int | None = None
+        self._counter = container.OomCounter(place)
+        self._kills = self._counter.read()
+        self._unexplained: list[tuple[float, int, dict[int, int]]] = []
+        self._suspected: tuple[float, ProcessUse | None, bool] | None = None
+
+    def set_limits(self, limits: Limits) -> None:
+        self.limits = limits
+        self.next_sample = min(self.next_sample, time.monotonic() + _SHORTEST)
+        if limits.max_memory:
+            self._join_cgroup()
+            if self._cgroup:
+                with contextlib.suppress(OSError):  # polling holds the limit in any case
+                    self._cgroup.limit(limits.max_memory)
+                    self._kernel_enforces = True
+
+    def _join_cgroup(self) -> None:
+        if self._cgroup_tried:
+            return
+        self._cgroup_tried = True
+        with contextlib.suppress(cgroup.Unavailable):
+            group = cgroup.JobCgroup(self._place, self._plan.worker_pid)
+            try:
+                for _ in range(2):  # the second pass catches what was forked during the first
+                    group.admit(self._tree.pids())
+                self._cgroup = group
+            except OSError:
+                group.remove()
+
+    def check(self, now: float) -> Breach | None:
+        """Called at every turn of the guardian. It samples when that is due."""
+        if breach := self._kernel_kill(now):
+            return breach
+        return self._sample(now) if now >= self.next_sample and self._tree.status is None else None
+
+    def _sample(self, now: float) -> Breach | None:
+        age, limits = now - self._started, self.limits
+        if age > _CGROUP_AGE:
+            self._join_cgroup()
+        if not self._ceiling_read:
+            self._ceiling, self._ceiling_read = container.ceiling(self._place), True
+        soft = None if self._soft_passed else limits.soft_max_memory
+        threshold = min(filter(None, (soft, limits.max_memory)), default=None)
+        began = time.thread_time()
+        pids = self._tree.pids()
+        cost = (time.thread_time() - began) * 2  # the cheap counters cost about what the walk does
+        before, reading = self._reading, self._meter.read(pids, threshold)
+        if not reading.by_pid:
+            self.next_sample = now + _SHORTEST
+            return None
+        self._reading = reading
+        self.curve.add(age, reading.total)
+        self._name_largest(now)
+
+        headroom = [threshold - reading.total] if threshold else []
+        margin = self._container_margin()
+        headroom += [] if margin is None else [margin]
+        interval = min(_LONGEST, max(0.01, age / 8))
+        if headroom:
+            # As often as the job could reach a limit. One that stands still there gets a share of a core.
+            growing = (reading.ceiling - before.ceiling) * 20 > min(headroom)
+            floor = _SHORTEST if growing else min(0.1, max(_SHORTEST, cost / 0.01))
+            interval = min(interval, max(floor, min(headroom) / _FASTEST_GROWTH))
+        self.next_sample = time.monotonic() + interval
+
+        if reading.over and threshold == limits.max_memory:
+            return Breach(self._over_limit(f"Used {format_size(reading.total)} of"), kill=True)
+        if reading.over and soft:
+            self._soft_passed, self.next_sample = True, now
+            message = f"Used {format_size(reading.total)}, past its soft_max_memory of {format_size(soft)}."
+            return Breach(Ending(State.OOM, "soft-limit", message), kill=False)
+        return self._container_breach() if margin is not None and margin <= 0 else None
+
+    def _over_limit(self, verb: str) -> Ending:
+        message = f"{verb} its {format_size(self.limits.max_memory or 0)} max_memory, and was killed."
+        if self._largest and len(self._reading.by_pid) > 1:
+            message += f" Its largest process was {victim_text(self._largest[0])}."
+        return Ending(State.OOM, "limit", message)
+
+    def _name_largest(self, now: float) -> None:
+        largest = sorted(self._reading.by_pid.items(), key=lambda item: -item[1])[:5]
+        names = {}
+        for pid, _ in largest:
+            name, renew_at = self._names.get(pid, (None, 0))
+            if name is None or now >= renew_at:  # soon at first, since a fresh fork may be about to exec
+                fresh = one_line(inspection.describe(pid), 80)
+                renew_at = now + (0.02 if name != fresh else 10)
+                name = name if name and fresh == "?" else fresh
+            names[pid] = name, renew_at
+        self._names = names
+        self._largest = [ProcessUse(pid, names[pid][0], size) for pid, size in largest]
+
+    def _container_margin(self) -> int | None:
+        """Bytes until we must act, if the container's limit would kill the worker and every job at once."""
+        ceiling = self._ceiling
+        if ceiling is None:
+            return None
+        self._container_use = ceiling.use()
+        if not ceiling.kills_everything or self._container_use is None:
+            return None
+        container.show_size(self._reading.total)
+        return ceiling.limit - _reserve(ceiling.limit) - self._container_use
+
+    def _container_breach(self) -> Breach | None:
+        ceiling = self._ceiling
+        # A job too small to make room is spared. The use is read again last, since the largest job may
+        # have gone, and its memory with it, while we looked for it.
+        if not ceiling or self._reading.total < _reserve(ceiling.limit) or ceiling.can_swap():
+            return None
+        if ceiling.largest_guardian() != os.getpid() or (self._container_margin() or 0) > 0:
+            return None
+        message = (
+            f"The container was using {format_size(self._container_use or 0)} of its {format_size(ceiling.limit)}"
+            f" limit, at which the kernel kills everything in it. This job was the largest, at "
+            f"{format_size(self._reading.total)}, and was killed first."
+        )
+        return Breach(Ending(State.OOM, "container", message), kill=True)
+
+    def _kernel_kill(self, now: float) -> Breach | None:
+        if self._cgroup:
+            return self._certain_kill(now, self._cgroup) if self._cgroup.oom_kills() else None
+        kills = self._counter.read()
+        if kills is not None and self._kills is not None:
+            self._unexplained += [(now, n, self._reading.by_pid) for n in range(self._kills + 1, kills + 1)][-8:]
+        self._kills = kills
+        # The count rises a moment before the victim is gone, so each kill is held against the tree for a while.
+        self._unexplained = [kill for kill in self._unexplained if now - kill[0] < 2]
+        for kill in list(self._unexplained):
+            gone = [pid for pid in kill[2] if inspection.resident(pid) is None]
+            status = self._tree.status
+            of_root = status is not None and os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGKILL
+            if self._tree.root in gone and not of_root:
+                gone.remove(self._tree.root)
+            if of_root or (gone and max(kill[2][pid] for pid in gone) == max(kill[2].values())):
+                self._unexplained.remove(kill)
+                if self._counter.claim(kill[1]):
+                    self._suspected = now, self._victim(gone), of_root
+        return None
+
+    def _victim(self, gone: list[int]) -> ProcessUse | None:
+        return next((process for process in self._largest if process.pid in gone), None)
+
+    def _certain_kill(self, now: float, group: cgroup.JobCgroup) -> Breach:
+        if self._kernel_enforces and self.limits.max_memory and group.hit_own_limit():
+            self.curve.add(now - self._started, self.limits.max_memory)
+            return Breach(self._over_limit("Reached"), kill=True)
+        # The kernel picks the largest process, which may not have gone yet.
+        gone = [process.pid for process in self._largest if inspection.resident(process.pid) is None]
+        victim = self._victim(gone) or next(iter(self._largest), None)
+        limit = f" (limit {format_size(self._ceiling.limit)})" if self._ceiling else ""
+        message = f"The kernel killed {victim_text(victim)} because the machine or container{limit} ran out of memory."
+        return Breach(Ending(State.OOM, "kernel", message), kill=True)
+
+    def note_final(self, anonymous: int | None) -> None:
+        """Take the job's own last figure, which is the only one for a job too short to be sampled."""
+        if anonymous is not None and self.inherited:
+            own = max(mmap.PAGESIZE, anonymous - self.inherited.anonymous)  # the pages it has copied don't show
+            if own >= (self.curve.peak or 0):
+                self.curve.add(time.monotonic() - self._started, own)
+
+    def facts(self, ended: float) -> dict[str, Any]:
+        kill = None
+        if self._suspected and self._counter.scope:
+            when, victim, of_root = self._suspected
+            kill = OomKill(self._counter.scope, victim, of_root, ended - when)
+        return {
+            "oom_kill": kill,
+            "oom_ruled_out": bool(self._cgroup or self._counter.scope),
+            "container_limit": self._ceiling and self._ceiling.limit,
+        }
+
+    def evidence(self) -> dict[str, Any]:
+        enforcement = self._cgroup.name if self._cgroup and self._kernel_enforces else "polling"
+        return {
+            "memory": self._reading.total if self._reading.by_pid else self.curve.peak,
+            "peak_memory": self.curve.peak,
+            "memory_limit": self.limits.max_memory,
+            "enforcement": enforcement if self.limits.max_memory else None,
+            "memory_curve": self.curve.points,
+            "processes": tuple(self._largest),
+            "container_memory": self._container_use,
+            "container_limit": self._ceiling and self._ceiling.limit,
+        }
+
+    def epitaph(self) -> str | None:
+        """What to add to the record if the whole container vanishes now."""
+        if not self._ceiling or self._container_use is None:
+            return None
+        use, limit = self._container_use, self._ceiling.limit
+        return (
+            f"When last heard from, its container was using {format_size(use)} of its {format_size(limit)} "
+            f"memory limit ({use / limit:.0%})."
+        )
+
+    def close(self) -> None:
+        if self._cgroup:
+            self._cgroup.remove()
+
+
+def _reserve(limit: int) -> int:
+    return max(min(96 << 20, limit // 8), min(limit // 50, 512 << 20))

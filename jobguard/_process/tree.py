@@ -1,0 +1,113 @@
+"""The processes of a job: finding them, signalling them, and reaping them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+
+import psutil
+
+from jobguard import _page
+from jobguard._process import inspection, linux
+
+
+def send(pid: int, signum: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, signum)
+
+
+class Tree:
+    """Every descendant of the calling guardian, but for its own helpers."""
+
+    def __init__(self, root: int, *, adopts_orphans: bool) -> None:
+        self.root = root
+        self.status: int | None = None
+        """The wait status of the job's own process, once it has ended."""
+        self.cpu_time = 0.0
+        """Of the processes that have been reaped."""
+        self.helpers: set[int] = set()
+        self._childless = False
+        self._remembered: set[psutil.Process] | None = None if adopts_orphans else set()
+
+    def pids(self) -> list[int]:
+        if self._childless and self._remembered is None:
+            return []
+        pids = [pid for pid in inspection.descendants(os.getpid()) if pid not in self.helpers]
+        if self._remembered is None:
+            return pids
+        # With no subreaper, a process whose parent has ended is known only from having been seen.
+        for pid in pids:
+            with contextlib.suppress(psutil.Error):
+                self._remembered.add(psutil.Process(pid))
+        self._remembered = set(filter(_alive, self._remembered))
+        return [process.pid for process in self._remembered]
+
+    def signal(self, signum: int) -> None:
+        for pid in self.pids():
+            send(pid, signum)
+
+    def reap(self) -> None:
+        try:
+            while True:
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
+                if pid == 0:
+                    return
+                if pid in self.helpers:
+                    self.helpers.remove(pid)
+                    continue
+                self.cpu_time += usage.ru_utime + usage.ru_stime
+                if pid == self.root:
+                    self.status = status
+        except ChildProcessError:
+            self._childless = True
+
+    @property
+    def empty(self) -> bool:
+        # A walk can miss a process that is being adopted, so an empty one is repeated.
+        return self.status is not None and not self.pids() and not self.pids()
+
+    def live_cpu_time(self, pids: list[int]) -> float:
+        total = self.cpu_time
+        for pid in pids:
+            with contextlib.suppress(psutil.Error):
+                total += sum(psutil.Process(pid).cpu_times()[:4])
+        return total
+
+
+def _alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def kill_strays(token: str, session: int, patience: float = 10) -> None:
+    """End the processes of a job whose guardian has been killed, and which are now nobody's descendants.
+
+    They are known by the guardian's session, by the job's page in their memory, or by its address in
+    their environment. `session` must not have been reaped yet, so that its id can't have been reused.
+    """
+    deadline = time.monotonic() + patience
+    strays: set[psutil.Process] = set()
+    while time.monotonic() < deadline:
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, OSError):
+                if process.pid != os.getpid() and _belongs(process, token, session):
+                    strays.update([process, *process.children(recursive=True)])
+        strays = set(filter(_alive, strays))
+        if not strays:
+            return
+        for process in strays:
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(signal.SIGKILL)
+        time.sleep(0.01)
+
+
+def _belongs(process: psutil.Process, token: str, session: int) -> bool:
+    return (
+        os.getsid(process.pid) == session
+        or process.environ().get(_page.VARIABLE, "").startswith(f"{token}:")
+        or f"jobguard-{token}" in linux.read(f"/proc/{process.pid}/maps")
+    )

@@ -1,0 +1,1 @@
+"""Every key in Redis and every atomic transition. Nothing here knows a process tree or a queue."""

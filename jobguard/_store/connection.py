@@ -1,0 +1,163 @@
+"""Connections of our own to a Redis, made from a URL or modelled on an application's client."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import re
+import socket
+import time
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, TypeVar
+from urllib.parse import unquote as url_unquote
+from urllib.parse import urlsplit
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+from redis.sentinel import Sentinel, SentinelConnectionPool
+
+from jobguard._model.errors import ConfigError, StoreUnavailable
+from jobguard._model.units import unquote
+
+log = logging.getLogger("jobguard")
+T = TypeVar("T")
+
+_IDENTITY = ("host", "port", "path", "db", "username", "password", "credential_provider")
+_REFUSALS = re.compile(r"\b(OOM|READONLY|MISCONF|LOADING|BUSY|MASTERDOWN|NOREPLICAS|NOPERM)\b|maxmemory")
+_EXAMPLE = 'A valid example is "redis://:password@localhost:6379/0".'
+
+
+class StoreRefused(StoreUnavailable):
+    """Redis answered, and refused: it may be full or read-only."""
+
+
+def _timeouts() -> dict[str, Any]:
+    # A caller hears of an outage within seconds. One more try covers a connection that has gone stale.
+    retry = Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,))
+    return {
+        "socket_timeout": 3,
+        "socket_connect_timeout": 1.5,
+        "retry": retry,
+        "retry_on_error": [redis.ConnectionError],
+    }
+
+
+def connect(source: str | redis.Redis) -> redis.Redis:
+    """A client with our timeouts. The application's own is never used, since its may be minutes or none."""
+    return recipe(_from_url(unquote(source)) if isinstance(source, str) else source, **_timeouts())()
+
+
+def recipe(source: redis.Redis, **changes: Any) -> Callable[[], redis.Redis]:
+    """A picklable way to make another client for the same Redis."""
+    pool = getattr(source, "connection_pool", None)
+    if not isinstance(pool, redis.ConnectionPool):
+        raise ConfigError(
+            f"jobguard needs a Redis URL or a redis.Redis client, not a {type(source).__name__}. "
+            f"Redis Cluster and asyncio clients are not supported. {_EXAMPLE}"
+        )
+    kwargs = {
+        name: value for name, value in pool.connection_kwargs.items() if name in _IDENTITY or name.startswith("ssl_")
+    }
+    kwargs.update(changes)
+    if isinstance(pool, SentinelConnectionPool):
+        known = pool.sentinel_manager
+        places = [sentinel.connection_pool.connection_kwargs for sentinel in known.sentinels]
+        return partial(
+            through_sentinel,
+            [(place["host"], place["port"]) for place in places],
+            pool.service_name,
+            known.sentinel_kwargs,
+            {**kwargs, "connection_class": pool.connection_class},
+        )
+    return partial(_directly, connection_class=pool.connection_class, **kwargs)
+
+
+def _directly(**kwargs: Any) -> redis.Redis:
+    return redis.Redis(connection_pool=redis.ConnectionPool(**kwargs))
+
+
+def through_sentinel(
+    places: list[tuple[str, int]], master: str, sentinel_kwargs: Mapping[str, Any], kwargs: Mapping[str, Any]
+) -> redis.Redis:
+    quick = {**sentinel_kwargs, **_timeouts(), "socket_timeout": 1, "socket_connect_timeout": 1}
+    client: redis.Redis = Sentinel(places, sentinel_kwargs=quick).master_for(master, **kwargs)
+    return client
+
+
+def _from_url(url: str) -> redis.Redis:
+    try:
+        if not url.startswith("redis+sentinel://"):
+            return redis.Redis.from_url(url.replace("redis+socket://", "unix://", 1))
+        parts = urlsplit(url)
+        credentials, _, hosts = parts.netloc.rpartition("@")
+        username, _, password = map(url_unquote, credentials.partition(":"))
+        master, _, db = parts.path.strip("/").partition("/")
+        if not master:
+            raise ValueError("no master")
+        places = [urlsplit(f"//{host}") for host in hosts.split(",")]
+        return through_sentinel(
+            [(place.hostname or "localhost", place.port or 26379) for place in places],
+            master,
+            {},
+            {"db": int(db or 0), "username": username or None, "password": password or None},
+        )
+    except (ValueError, TypeError):
+        # Neither the URL nor the parser's complaint is quoted: either may hold the password.
+        raise ConfigError(
+            "The Redis URL is not valid. It starts with redis://, rediss://, unix:// or redis+sentinel://, "
+            f"and special characters in its password are percent-encoded. {_EXAMPLE}"
+        ) from None
+
+
+def address(client: redis.Redis) -> str:
+    """Where the client connects, without its credentials."""
+    pool = client.connection_pool
+    kwargs = pool.connection_kwargs
+    db = kwargs.get("db") or 0
+    if isinstance(pool, SentinelConnectionPool):
+        first = pool.sentinel_manager.sentinels[0].connection_pool.connection_kwargs
+        return f"sentinel {first['host']}:{first['port']}/{pool.service_name}/{db}"
+    if kwargs.get("path"):
+        return f"{kwargs['path']} (db {db})"
+    return f"{kwargs.get('host', 'localhost')}:{kwargs.get('port', 6379)}/{db}"
+
+
+def is_outage(error: BaseException) -> bool:
+    """True if the error says that Redis is away, full or read-only, so that waiting may cure it."""
+    if isinstance(error, redis.ConnectionError | redis.TimeoutError | StoreUnavailable):
+        return True
+    if not isinstance(error, redis.ResponseError):
+        return False
+    kind = type(error).__name__  # older versions of redis-py lack some of these classes
+    known = ("ReadOnlyError", "OutOfMemoryError", "ExecAbortError", "MasterDownError", "NoPermissionError")
+    return kind in known or bool(_REFUSALS.search(str(error)))
+
+
+def patiently(action: Callable[[], T], give_up: Callable[[], bool] = lambda: False) -> T:
+    """Repeat `action` through an outage, however long, unless `give_up` says otherwise."""
+    warned = False
+    while True:
+        try:
+            return action()
+        except Exception as error:
+            if not is_outage(error) or give_up():
+                raise
+            if not warned:
+                warned = True
+                log.warning("Waiting for Redis: %s", error)
+        time.sleep(0.25)
+
+
+@contextlib.contextmanager
+def reaching(client: redis.Redis) -> Iterator[None]:
+    """Turn a failure to use `client` into `StoreUnavailable`."""
+    try:
+        yield
+    except (TimeoutError, redis.RedisError, socket.gaierror, ConnectionError) as error:
+        detail = str(error).split(" script: ")[0].rstrip(".")
+        if password := client.connection_pool.connection_kwargs.get("password"):
+            detail = detail.replace(str(password), "***")
+        kind = StoreRefused if isinstance(error, redis.ResponseError) else StoreUnavailable
+        raise kind(f"Redis at {address(client)} is unavailable: {detail}.") from None

@@ -1,0 +1,180 @@
+"""A worker's hold on one job, from taking its message to writing its ending to the queue."""
+
+from __future__ import annotations
+
+import json
+import socket
+import threading
+from collections.abc import Callable
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any
+
+from jobguard._model.states import Ending
+from jobguard._store.requests import Cancel, Delivery, Job, Policy
+from jobguard._store.store import new_token
+from jobguard._store.stored import Stored
+
+if TYPE_CHECKING:
+    from jobguard._store.keeper import Keeper
+
+
+class Lease:
+    """Each method makes one try, and raises `StoreUnavailable` if Redis is away. All are safe to repeat."""
+
+    stored: Stored
+    """The record, as the last claim, start or finish saw it."""
+
+    def __init__(
+        self, keeper: Keeper, job: Job, delivery: Delivery, policy: Policy, *, token: str | None = None
+    ) -> None:
+        self.keeper, self.job, self.delivery, self.policy = keeper, job, delivery, policy
+        self.token = token or new_token()
+        self.run = new_token()  # until Redis names an existing one
+        self.number: int | None = None
+        self.on_cancel: Callable[[Cancel], None] = lambda cancel: None
+        self.on_taken: Callable[[], None] = lambda: None
+        self.on_restored: Callable[[], None] = lambda: None
+        self._cancel: Cancel | None = None
+        self._latest: dict[str, Any] = {}
+        self._unsent: set[str] = set()
+        self._lock = threading.Lock()  # keeps a beat that is under way from restoring a finished attempt
+
+    def claim(self) -> str:
+        """Hold the job until a pool process starts it. Answers as `start` does."""
+        return self._take("claim")
+
+    def start(self, *, claimed: str | None = None) -> str:
+        """Begin an attempt, under the claim on run `claimed` if there was one.
+
+        The answer is "go"; "busy" while another attempt holds the job; "duplicate" if this delivery has
+        been dealt with; or "ended" if the job ended while it waited, and the caller is to tell the queue.
+        """
+        self.run = claimed or self.run
+        answer = self._take("start", host=socket.gethostname(), claimed=claimed)
+        if answer == "go":
+            self.number = self.stored.attempts
+        return answer
+
+    def _take(self, op: str, **args: Any) -> str:
+        delivery = self.delivery
+        answer, reply = self._call(
+            op,
+            delivery.message,
+            job=self.job,
+            policy=self.policy,
+            delivery=delivery.key,
+            follows=delivery.follows,
+            held=delivery.held,
+            **args,
+        )
+        self.stored = Stored.from_reply(reply)
+        if answer in (b"go", b"ended"):
+            self.run = self.stored.run
+        return str(answer.decode())
+
+    def moved_to(self, keeper: Keeper) -> Lease:
+        """The same lease, for the process that takes over from a dead one."""
+        heir = Lease(keeper, self.job, self.delivery, self.policy, token=self.token)
+        heir.run, heir.number, heir.stored = self.run, self.number, self.stored
+        return heir
+
+    def note(self, **latest: Any) -> None:
+        """Have the next beat save `progress`, `evidence`, `cause` or `epitaph`."""
+        self._latest.update(latest)
+        self._unsent.update(latest)
+
+    def change_policy(self, policy: Policy) -> None:
+        if policy != self.policy:
+            self.policy = policy
+            self.note(policy=policy)
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._unsent)
+
+    def beat(self) -> bool:
+        """Renew the lease. False if Redis saw no subscription of this process."""
+        with self._lock:
+            sending, self._unsent = self._unsent, set()
+            news = {name: self._latest[name] for name in tuple(sending)}
+            try:
+                reply = self._call("beat", news.pop("progress", None), news.pop("evidence", None), **news)
+                if reply[0] == b"forgotten" and self._restore():
+                    self._unsent.update(self._latest)
+                    return True
+            except BaseException:
+                self._unsent.update(sending)
+                raise
+        if reply[0] != b"held":
+            self.keeper.drop(self)
+            self.on_taken()
+            return True
+        if reply[1]:
+            self.hear(reply[1])
+        return bool(reply[2])
+
+    def hear(self, request: bytes) -> None:
+        data = json.loads(request)
+        cancel = Cancel(**{item.name: data[item.name] for item in fields(Cancel) if item.name in data})
+        if cancel != self._cancel:
+            self._cancel = cancel
+            self.on_cancel(cancel)
+
+    def finish(self, ending: Ending, *, result: bytes | None = None, **args: Any) -> bool:
+        """Record the attempt's ending. False if it had been given up, and so may write nothing."""
+        with self._lock:
+            blobs = self._latest.get("progress"), self._latest.get("evidence"), result
+            args.update(ending=ending, policy=self._latest.get("policy"))
+            reply = self._call("finish", *blobs, **args)
+            if reply[0] == b"forgotten" and self._restore():
+                reply = self._call("finish", *blobs, **args)
+            self.number = None
+            self._unsent.clear()
+        if reply[0] != b"held":
+            self.keeper.drop(self)
+            return False
+        self.stored = Stored.from_reply(reply[1])
+        return True
+
+    def written(self) -> bool:
+        """Let go, having written the queue's record. True if a retry or a hook remains for a settler."""
+        remains = self._call("written", state=self.stored.state)
+        self.keeper.drop(self)
+        return bool(remains)
+
+    def release(self, *, only_unstarted: bool = False) -> bool:
+        """Let go, and leave it to a settler to send the job again or to write the queue's record."""
+        released = self._call("release", id=self.job.id, only_unstarted=only_unstarted)
+        self.keeper.drop(self)
+        return bool(released)
+
+    def _restore(self) -> bool:
+        known = self.stored.fields
+        restored = self._call(
+            "restore",
+            self.delivery.message,
+            job=self.job,
+            policy=self.policy,
+            delivery=self.delivery.key,
+            host=socket.gethostname(),
+            created=float(known["created"]),
+            started_at=self.stored.json(f"attempt:{self.number}")["started_at"],
+            retried={name[8:]: count for name, count in known.items() if name.startswith("retried:")},
+        )
+        if restored:
+            self.on_restored()
+        return bool(restored)
+
+    def _call(self, op: str, *blobs: bytes | None, **args: Any) -> Any:
+        keeper = self.keeper
+        return keeper.store.call(
+            op,
+            *blobs,
+            run=self.run,
+            token=self.token,
+            number=self.number,
+            owner=keeper.owner,
+            server=keeper.server,
+            lost_after=keeper.store.settings.lost_after,
+            **args,
+        )

@@ -1,0 +1,228 @@
+-- Keys, and the steps that several transitions share. The files of this folder run as one script, so
+-- every transition is atomic and reads one clock, Redis's. docs/storage.md describes each key and field.
+
+local PREFIX = 'jobguard:v1:'
+local LEASES, EXPIRIES = PREFIX .. 'leases', PREFIX .. 'expiries'
+local GROUPS, SCOPES = PREFIX .. 'groups', PREFIX .. 'scopes'
+local STATS, ENDINGS = PREFIX .. 'stats', PREFIX .. 'endings'
+
+local LIVE = {queued = true, running = true, stopping = true}
+local KEPT_ATTEMPTS, KEPT_DELIVERIES, KEPT_ENDINGS = 20, 50, 10000
+local DURATION_BUCKETS = {1, 10, 60, 600, 3600, 14400, 86400, 345600}
+local MEMORY_BUCKETS = {0.25, 0.5, 0.75, 0.9, 1}
+
+local call = redis.call
+local args = cjson.decode(ARGV[2])
+local clock = call('TIME')
+local now = clock[1] + clock[2] / 1000000
+local ops = {}
+
+-- Lua's own conversion keeps 14 digits, too few for a time.
+local function exact(number) return string.format('%.6f', number) end
+local function blob(index) if ARGV[index + 2] ~= '' then return ARGV[index + 2] end end
+local function id_key(id) return PREFIX .. 'id:' .. id end
+local function run_key(run) return PREFIX .. 'run:' .. run end
+local function message_key(run) return PREFIX .. 'message:' .. run end
+local function result_key(run) return PREFIX .. 'result:' .. run end
+local function todo_key(scope) return PREFIX .. 'todo:' .. scope end
+local function group_key(group) return PREFIX .. 'group:' .. group end
+local function owner_channel(owner) return PREFIX .. 'owner:' .. owner end
+
+local SMALL_FIELDS = {
+  'id', 'name', 'queue', 'scope', 'state', 'created', 'group', 'ttl', 'attempts', 'cancel', 'cause',
+  'policy', 'token', 'owner', 'phase', 'beat', 'lost_after', 'server', 'doubted', 'looked', 'spared_until',
+  'todo', 'ticket', 'retry_at', 'awaiting', 'deliveries', 'delivery', 'expects', 'held', 'epitaph', 'hook',
+}
+
+local function load(run)
+  if not run then return nil end
+  local values = call('HMGET', run_key(run), unpack(SMALL_FIELDS))
+  if not values[1] then return nil end
+  local job = {run = run}
+  for i, name in ipairs(SMALL_FIELDS) do job[name] = values[i] or nil end
+  job.attempts = tonumber(job.attempts)
+  return job
+end
+
+local function find(id) return load(call('GET', id_key(id))) end
+
+local function set(job, changes)
+  local flat = {}
+  for name, value in pairs(changes) do
+    job[name] = value
+    flat[#flat + 1] = name
+    flat[#flat + 1] = value
+  end
+  call('HSET', run_key(job.run), unpack(flat))
+end
+
+local function clear(job, ...)
+  for _, name in ipairs({...}) do job[name] = nil end
+  call('HDEL', run_key(job.run), ...)
+end
+
+local function is_current(job) return call('GET', id_key(job.id)) == job.run end
+
+-- Listing reads one sorted set for each combination of state, queue and name.
+local function index(job)
+  local group = cjson.encode({job.state, job.queue or '', job.name or ''})
+  if group == job.group then return end
+  if job.group then call('ZREM', group_key(job.group), job.run) end
+  local key = group_key(group)
+  for _, oldest in ipairs(call('ZRANGE', key, 0, 1)) do
+    if call('EXISTS', run_key(oldest)) == 0 then call('ZREM', key, oldest) end
+  end
+  call('ZADD', key, job.created, job.run)
+  local newest = call('ZSCORE', GROUPS, group)
+  if not newest or tonumber(newest) < tonumber(job.created) then call('ZADD', GROUPS, job.created, group) end
+  set(job, {group = group})
+end
+
+local function keep(job)
+  call('EXPIRE', run_key(job.run), job.ttl)
+  call('EXPIRE', message_key(job.run), job.ttl)
+  if is_current(job) then call('EXPIRE', id_key(job.id), job.ttl) end
+end
+
+local function move(job, state, reason, message)
+  set(job, {state = state, reason = reason or '', message = message})
+  index(job)
+  keep(job)
+end
+
+local function describe(job)
+  if args.job.name then set(job, {name = args.job.name}) end
+  if args.job.queue then set(job, {queue = args.job.queue}) end
+  if args.job.scope then set(job, {scope = args.job.scope}) end
+  if args.policy then set(job, {policy = cjson.encode(args.policy)}) end
+end
+
+-- Open a fresh record for the id. An earlier run of it lives on only until its ending is settled.
+local function open(earlier, state, message)
+  local job = {run = args.run}
+  set(job, {id = args.job.id, created = exact(args.created or now), attempts = 0, ttl = args.ttl})
+  describe(job)
+  if earlier then
+    local seen = cjson.decode(earlier.deliveries or '[]')
+    if earlier.awaiting then seen[#seen + 1] = earlier.expects end  -- so that it is still turned away
+    if #seen > 0 then set(job, {deliveries = cjson.encode(seen)}) end
+    call('ZREM', group_key(earlier.group), earlier.run)
+    if not earlier.todo then call('DEL', run_key(earlier.run), message_key(earlier.run)) end
+  end
+  call('SET', id_key(job.id), job.run)
+  move(job, state, nil, message)
+  return job
+end
+
+local function has_seen(job, delivery)
+  for _, seen in ipairs(cjson.decode(job.deliveries or '[]')) do
+    if seen == delivery then return true end
+  end
+  return false
+end
+
+-- Whether the job ended while it waited, and this is the message that was still on its way.
+local function awaits(job, delivery)
+  return job.awaiting and (not job.expects or job.expects == delivery)
+end
+
+local function see(job, delivery)
+  local seen = cjson.decode(job.deliveries or '[]')
+  if not has_seen(job, delivery) then seen[#seen + 1] = delivery end
+  if #seen > KEPT_DELIVERIES then table.remove(seen, 1) end
+  set(job, {deliveries = cjson.encode(seen), delivery = delivery})
+end
+
+local function hold(job, phase)
+  set(job, {
+    token = args.token, owner = args.owner, phase = phase, beat = exact(now), lost_after = args.lost_after,
+    server = args.server or '',
+  })
+  clear(job, 'doubted', 'looked', 'spared_until')
+  call('ZADD', LEASES, exact(now), job.run)
+end
+
+local function let_go(job)
+  clear(job, 'token', 'owner', 'phase', 'doubted', 'looked', 'spared_until')
+  call('ZREM', LEASES, job.run)
+end
+
+-- Offer the record's next step ('write', 'publish' or 'hook') to the settlers. This voids any ticket.
+local function offer(job, step, due)
+  if not job.scope then return end
+  set(job, {todo = step})
+  clear(job, 'ticket')
+  if job.token then return end  -- the lease's holder writes the queue's record, and lets go afterwards
+  call('ZADD', todo_key(job.scope), exact(due or now), job.run)
+  call('SADD', SCOPES, job.scope)
+  call('PUBLISH', todo_key(job.scope), '')
+end
+
+local function withdraw_offer(job)
+  if job.todo then call('ZREM', todo_key(job.scope), job.run) end
+  clear(job, 'todo', 'ticket')
+end
+
+local function observe(histogram, buckets, value)
+  local bucket = '+Inf'
+  for _, bound in ipairs(buckets) do
+    if value <= bound then bucket = tostring(bound) break end
+  end
+  call('HINCRBY', STATS, histogram .. ':' .. bucket, 1)
+  call('HINCRBYFLOAT', STATS, histogram .. ':sum', exact(value))
+end
+
+local function conclude(job, state, reason, message)
+  set(job, {ended = exact(now)})
+  clear(job, 'retry_at')
+  move(job, state, reason, message)
+  call('ZREM', EXPIRIES, job.run)
+  call('HINCRBY', STATS, 'ended:' .. state .. ':' .. (reason or ''), 1)
+  call('XADD', ENDINGS, 'MAXLEN', '~', KEPT_ENDINGS, '*', 'run', job.run, 'state', state)
+  offer(job, 'write')
+end
+
+-- The wait before the next attempt, if the job's owner asked for one after this ending.
+local function retry_delay(job, state)
+  local policy = cjson.decode(job.policy or '{}')
+  local allowed = (policy.retry_on or {})[state] or 0
+  local used = tonumber(call('HGET', run_key(job.run), 'retried:' .. state) or 0)
+  if used >= allowed then return nil end
+  call('HINCRBY', run_key(job.run), 'retried:' .. state, 1)
+  return math.min(policy.backoff * 2 ^ math.min(used, 20), math.max(policy.backoff, 600))
+end
+
+-- End the running attempt, and with it the job unless another attempt is due. `sequel` says that the
+-- job itself asked to go on: 'queue' if the queue delivers it again, 'resend' if we have to.
+local function end_attempt(job, ending, sequel)
+  local field = 'attempt:' .. job.attempts
+  local attempt = cjson.decode(call('HGET', run_key(job.run), field))
+  attempt.state, attempt.reason, attempt.message = ending.state, ending.reason, ending.message
+  attempt.ended_at = now
+  call('HSET', run_key(job.run), field, cjson.encode(attempt))
+  observe('duration', DURATION_BUCKETS, math.max(0, now - attempt.started_at))
+  clear(job, 'cause', 'epitaph')
+
+  local delay
+  if sequel == 'resend' then
+    delay = 0
+  elseif not sequel and ending.state ~= 'succeeded' and ending.state ~= 'killed-by-user' then
+    delay = retry_delay(job, ending.state)
+    if not delay and cjson.decode(job.policy or '{}').queue_retries then sequel = 'queue' end
+  end
+  if not delay and not sequel then return conclude(job, ending.state, ending.reason, ending.message) end
+
+  local story = 'Attempt ' .. job.attempts .. ' ended as ' .. ending.state .. ': ' .. ending.message
+  if job.cancel then
+    if ending.state == 'failed' or ending.state == 'succeeded' then
+      local cancel = cjson.decode(job.cancel)
+      return conclude(job, 'killed-by-user', cancel.via, cancel.text .. ' It was not run again. ' .. story)
+    end
+    return conclude(job, ending.state, ending.reason, ending.message .. ' A cancel ruled out its retry.')
+  end
+  if delay then set(job, {retry_at = exact(now + delay)}) end
+  move(job, 'queued', nil, 'Waiting to run again. ' .. story)
+  offer(job, 'write')
+end
+
+local function whole(job) return call('HGETALL', run_key(job.run)) end

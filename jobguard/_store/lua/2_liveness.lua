@@ -1,0 +1,88 @@
+-- Deciding that a lease's holder is gone. Any reader may do it, so no worker has to be alive.
+
+local SILENCE = 4       -- a holder beats every second
+local CONFIRM = 3       -- how long we must watch the silence ourselves, with Redis up and writable
+local BLINK = 4         -- a longer gap between our looks may have been Redis's own absence
+local AFTER_RESTART = 15
+
+local server_id
+local function this_server()
+  if not server_id then
+    local info = redis.pcall('INFO', 'server')
+    server_id = type(info) == 'string' and string.match(info, 'run_id:(%w+)') or ''
+  end
+  return server_id
+end
+
+local function give_up(job, how)
+  local phase = job.phase
+  let_go(job)
+  if phase == 'claimed' then return offer(job, 'publish') end  -- it never started, so it goes back
+  if phase == 'closing' then return offer(job, 'write') end
+
+  local host = cjson.decode(call('HGET', run_key(job.run), 'attempt:' .. job.attempts)).host
+  local ending = {state = 'aborted', reason = 'worker-lost', message = 'The worker on ' .. host .. ' ' .. how}
+  if job.cause then
+    ending = cjson.decode(job.cause)
+    ending.message = ending.message .. ' Before the job had ended, its worker on ' .. host .. ' ' .. how
+  end
+  if job.epitaph then ending.message = ending.message .. ' ' .. job.epitaph end
+  end_attempt(job, ending)
+end
+
+-- Returns true while the holder's loss is being confirmed, which tells a reader to look again shortly.
+local function review(job)
+  if job.state == 'queued' and not job.token then
+    local expiry = call('ZSCORE', EXPIRIES, job.run)
+    if expiry and tonumber(expiry) < now then
+      set(job, {awaiting = 1})
+      conclude(job, 'timeout', 'expired', 'The job expired before any worker started it.')
+    end
+  end
+  if not job.token then return false end
+  local silent = now - tonumber(job.beat)
+  if silent < math.min(SILENCE, tonumber(job.lost_after)) then return false end
+
+  if job.server ~= '' and this_server() ~= '' and job.server ~= this_server() then
+    set(job, {server = this_server(), spared_until = exact(now + AFTER_RESTART)})
+  end
+  if now < tonumber(job.spared_until or 0) then return false end
+
+  -- A killed process's connection closes at once. A frozen or cut-off one's stays open.
+  local connected = call('PUBSUB', 'NUMSUB', owner_channel(job.owner))[2] > 0
+  if connected and silent < tonumber(job.lost_after) then
+    if job.doubted then clear(job, 'doubted', 'looked') end
+    return false
+  end
+  if not job.doubted or now - tonumber(job.looked) > BLINK then set(job, {doubted = exact(now)}) end
+  set(job, {looked = exact(now)})
+  if now - tonumber(job.doubted) < CONFIRM then return true end
+
+  if connected then
+    give_up(job, 'was given up after ' .. math.floor(silent) .. ' s with no heartbeat.')
+  else
+    give_up(job, 'was lost: its heartbeat stopped and its connection closed.')
+  end
+  return false
+end
+
+-- Review one page of the overdue leases and expired messages.
+function ops.sweep()
+  local overdue = call('ZRANGEBYSCORE', LEASES, '-inf', exact(now - 3), 'LIMIT', args.offset, args.page)
+  local confirming, remaining = false, 0
+  for _, run in ipairs(overdue) do
+    local job = load(run)
+    if not job then
+      call('ZREM', LEASES, run)
+    else
+      confirming = review(job) or confirming
+      if job.token then remaining = remaining + 1 end
+    end
+  end
+  for _, run in ipairs(call('ZRANGEBYSCORE', EXPIRIES, '-inf', exact(now), 'LIMIT', 0, args.page)) do
+    local job = load(run)
+    if job then review(job) end
+    call('ZREM', EXPIRIES, run)
+  end
+  return {confirming and 1 or 0, #overdue, remaining}
+end

@@ -1,0 +1,83 @@
+-- What an application does: enqueue, read and cancel.
+
+local function snapshot(job, confirming)
+  if not job then return false end
+  return {job.run, exact(now), confirming and 1 or 0, whole(job)}
+end
+
+function ops.read()
+  local job = args.id and find(args.id) or load(args.run)
+  return snapshot(job, job and args.review and review(job))
+end
+
+function ops.enqueued()
+  local job = find(args.job.id)
+  if job and LIVE[job.state] then return 0 end
+  if job and awaits(job, args.delivery) then return set(job, {expects = args.delivery}) end
+  if job and has_seen(job, args.delivery) and not args.fresh then return 0 end  -- a worker was quicker
+  job = open(job, 'queued', 'Waiting for a worker.')
+  set(job, {expects = args.delivery})
+  if args.fresh then clear(job, 'deliveries') end
+  if args.expires_in then call('ZADD', EXPIRIES, exact(now + args.expires_in), job.run) end
+  return 1
+end
+
+local function request_cancel(job, cancel)
+  cancel.at = cancel.at or now
+  set(job, {cancel = cjson.encode(cancel)})
+  if not job.cause then
+    local cause = {state = 'killed-by-user', reason = cancel.via, message = cancel.text}
+    set(job, {cause = cjson.encode(cause)})
+    move(job, 'stopping', cancel.via, cancel.text .. ' Waiting for the job to stop.')
+  end
+end
+
+function ops.cancel()
+  local job, cancel = find(args.job.id), args.cancel
+  if job and args.supersedes == job.run then job = open(job, 'queued', '') end
+  if not job then
+    if args.only_known then return false end
+    job = open(nil, 'queued', '')
+  end
+  review(job)
+  if job.phase == 'running' and args.only_waiting then return snapshot(job) end
+
+  if job.phase == 'running' or job.state == 'stopping' or job.state == 'queued' and args.just_taken then
+    if job.cancel then
+      -- The first request stands. A later one can only shorten the wait.
+      local first = cjson.decode(job.cancel)
+      if cancel.grace and (not first.grace or cancel.grace < first.grace) then first.grace = cancel.grace end
+      cancel = first
+    end
+    request_cancel(job, cancel)
+    if job.owner then call('PUBLISH', owner_channel(job.owner), job.run .. job.cancel) end
+  elseif job.state == 'queued' then
+    cancel.at = now
+    set(job, {cancel = cjson.encode(cancel)})
+    local outcome = job.attempts > 0 and ' It was not run again.' or ' The job never started.'
+    if not job.name then
+      outcome = ' The id was unknown. The request is kept, so a guarded job with this id will never start.'
+    end
+    if job.phase == 'claimed' then let_go(job) end
+    -- Its message may still be with the queue, and has to be turned away when it comes.
+    if not job.delivery or args.queue_holds_it then set(job, {awaiting = 1}) end
+    conclude(job, 'killed-by-user', cancel.via, cancel.text .. outcome)
+  end
+  return snapshot(job)
+end
+
+-- The queue no longer holds the cancelled job, so a later delivery of its id is a deliberate new run.
+function ops.withdrawn()
+  local job = load(args.run)
+  if not job then return 0 end
+  see(job, args.delivery)
+  if args.held then set(job, {held = args.held}) end
+  clear(job, 'awaiting')
+  return 1
+end
+
+function ops.warn()
+  local job = load(args.run)
+  if job then call('HSET', run_key(job.run), 'warning', args.text) end
+  return 1
+end

@@ -1,0 +1,156 @@
+-- What a worker does with a job: claim, start, beat, finish. Each step checks the lease's token, so an
+-- attempt that was given up can write nothing.
+
+local function save_reports(job, number)
+  if blob(1) then call('HSET', run_key(job.run), 'progress:' .. number, blob(1)) end
+  if blob(2) then call('HSET', run_key(job.run), 'evidence:' .. number, blob(2)) end
+end
+
+local function keep_message(job, message)
+  if message then call('SET', message_key(job.run), message, 'EX', job.ttl) end
+end
+
+-- Decide what a delivery is. Returns the record, and 'go', 'busy', 'duplicate' or 'ended'.
+local function admit()
+  local job = find(args.job.id)
+  if not job then return open(nil, 'queued', 'Waiting for a worker.'), 'go' end
+  if job.token == args.token then return job, job.phase == 'closing' and 'ended' or 'go' end
+  review(job)
+  -- A claim that was handed back or cancelled has no second chance.
+  if args.claimed and args.claimed == job.run then return job, 'duplicate' end
+  if has_seen(job, args.delivery) or job.held and job.held == args.held then return job, 'duplicate' end
+
+  -- A retry names the attempt that it follows, so that a late or second copy of it can be told apart.
+  if args.follows and args.follows.run == job.run then
+    if args.follows.number < job.attempts or not LIVE[job.state] then return job, 'duplicate' end
+    if job.phase == 'claimed' then return job, 'duplicate' end
+  elseif args.follows and job.name then
+    return job, 'duplicate'
+  end
+  if LIVE[job.state] and not job.token and job.cancel then
+    local cancel = cjson.decode(job.cancel)
+    conclude(job, 'killed-by-user', cancel.via, cancel.text .. ' The job never started.')
+    return job, 'ended'
+  end
+  if LIVE[job.state] then return job, job.token and 'busy' or 'go' end
+  if awaits(job, args.delivery) then return job, job.token and 'busy' or 'ended' end
+  return open(job, 'queued', 'Waiting for a worker.'), 'go'
+end
+
+local function take(phase)
+  local job, answer = admit()
+  if answer == 'busy' or answer == 'duplicate' then return job, answer end
+  local was_unknown = not job.name
+  describe(job)
+  see(job, args.delivery)
+  keep_message(job, blob(1))
+  if job.todo ~= 'hook' then withdraw_offer(job) end
+  clear(job, 'awaiting', 'retry_at')
+  call('ZREM', EXPIRIES, job.run)
+  if answer == 'ended' then
+    if was_unknown then
+      set(job, {message = cjson.decode(job.cancel).text .. ' The job never started.'})
+      index(job)
+    end
+    hold(job, 'closing')
+    if job.todo ~= 'hook' then offer(job, 'write') end
+  elseif job.phase ~= 'running' then
+    hold(job, phase)
+    return job, answer, true
+  end
+  return job, answer
+end
+
+function ops.claim()
+  local job, answer = take('claimed')
+  if answer == 'go' then index(job) end
+  return {answer, snapshot(job)}
+end
+
+local function begin_attempt(job, number, started_at)
+  local attempt = {number = number, state = 'running', host = args.host, started_at = started_at}
+  attempt.token = args.token
+  set(job, {attempts = number})
+  call('HSET', run_key(job.run), 'attempt:' .. number, cjson.encode(attempt))
+  local old = number - KEPT_ATTEMPTS
+  if old > 1 then call('HDEL', run_key(job.run), 'attempt:' .. old, 'progress:' .. old, 'evidence:' .. old) end
+  move(job, 'running', nil, 'Running on ' .. args.host .. '.')
+end
+
+function ops.start()
+  local job, answer, begins = take('running')
+  if begins then begin_attempt(job, job.attempts + 1, now) end
+  return {answer, snapshot(job)}
+end
+
+-- Why the caller doesn't hold the lease: Redis has 'forgotten' its attempt, or the lease was 'taken'.
+local function why_not_held(job)
+  if not args.number then return 'taken' end
+  if not job or job.attempts < args.number then return 'forgotten' end
+  return 'taken'
+end
+
+function ops.beat()
+  local job = load(args.run)
+  if not job or job.token ~= args.token then return {why_not_held(job)} end
+  if args.number and job.phase == 'claimed' then return {'forgotten'} end
+  if not args.number and job.owner ~= args.owner then return {'taken'} end  -- the pool has started it
+  hold(job, job.phase)
+  if args.policy then set(job, {policy = cjson.encode(args.policy)}) end
+  if job.phase == 'running' then
+    save_reports(job, job.attempts)
+    if args.epitaph then set(job, {epitaph = args.epitaph}) end
+    if args.cause and (not job.cause or cjson.decode(job.cause).message ~= args.cause.message) then
+      set(job, {cause = cjson.encode(args.cause)})
+      move(job, 'stopping', args.cause.reason, args.cause.message .. ' Waiting for the job to stop.')
+    end
+  end
+  if call('TTL', run_key(job.run)) < job.ttl / 2 then keep(job) end
+  return {'held', job.cancel or '', call('PUBSUB', 'NUMSUB', owner_channel(args.owner))[2]}
+end
+
+-- Write a running attempt again, into a Redis that has lost it.
+function ops.restore()
+  local job, current = load(args.run), find(args.job.id)
+  if job and job.attempts >= args.number then return job.token == args.token and 1 or 0 end
+  if current and current.run ~= args.run and current.token then return 0 end  -- it runs elsewhere now
+  -- A cancel that came meanwhile took the job for unknown or waiting.
+  local cancel = current and current.cancel and current.attempts < args.number and cjson.decode(current.cancel)
+  if current and current.run ~= args.run then withdraw_offer(current) end
+  job = job or open(current, 'queued', '')
+  describe(job)
+  withdraw_offer(job)
+  clear(job, 'awaiting', 'retry_at', 'ended', 'cause')
+  see(job, args.delivery)
+  keep_message(job, blob(1))
+  for state, count in pairs(args.retried) do call('HSET', run_key(job.run), 'retried:' .. state, count) end
+  hold(job, 'running')
+  begin_attempt(job, args.number, args.started_at)
+  if cancel then request_cancel(job, cancel) end
+  return 1
+end
+
+function ops.finish()
+  local job = load(args.run)
+  if job and job.token == args.token and job.phase == 'running' then
+    save_reports(job, job.attempts)
+    if blob(3) then call('SET', result_key(job.run), blob(3), 'EX', job.ttl) end
+    if args.policy then set(job, {policy = cjson.encode(args.policy)}) end
+    if args.memory_share then observe('memory', MEMORY_BUCKETS, args.memory_share) end
+    hold(job, 'closing')
+    end_attempt(job, args.ending, args.sequel)
+  end
+  -- The same answer again if the first was lost on its way back.
+  if job and job.token == args.token and job.phase == 'closing' then return {'held', snapshot(job)} end
+  if job and job.token == args.token then return {'forgotten'} end
+  return {why_not_held(job)}
+end
+
+-- Hand a lease back with its work undone: an unstarted claim, or an ending not yet written to the queue.
+function ops.release()
+  local job = load(args.run) or find(args.id)  -- the answer to its claim may never have come
+  if not job or job.token ~= args.token or job.phase == 'running' then return 0 end
+  if args.only_unstarted and job.phase ~= 'claimed' then return 0 end
+  give_up(job)
+  return 1
+end

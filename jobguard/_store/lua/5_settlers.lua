@@ -1,0 +1,88 @@
+-- What follows an ending, each step at least once: 'write' it to the queue's own record, then 'publish'
+-- the retry or run the 'hook'. A step is lent out with a ticket, and offered again if it isn't reported.
+
+local function after_write(job)
+  call('DEL', result_key(job.run))
+  withdraw_offer(job)
+  if job.state == 'queued' then
+    if job.retry_at then offer(job, 'publish', tonumber(job.retry_at)) end
+    return
+  end
+  call('DEL', message_key(job.run))
+  local wanted = not job.policy or cjson.decode(job.policy).hook ~= false
+  if wanted and (not job.hook or cjson.decode(job.hook).status == 'pending') then
+    if job.policy and not job.hook then set(job, {hook = cjson.encode({status = 'pending', tries = 0})}) end
+    offer(job, 'hook')
+  end
+end
+
+-- The lease's holder has written the queue's record.
+function ops.written()
+  local job = load(args.run)
+  if not job or job.token ~= args.token or job.phase ~= 'closing' then return 0 end
+  let_go(job)
+  if job.todo == 'hook' then
+    call('DEL', message_key(job.run))  -- a settler had the ending before its message came
+  elseif job.state ~= args.state then
+    offer(job, 'write')  -- it wrote "retrying", and a cancel has come since
+  else
+    after_write(job)
+  end
+  return job.todo and 1 or 0
+end
+
+-- The queue has disposed of a job that no attempt ran: under the claim `token`, or with no lease at all.
+-- With no ending, the queue is to deliver it again. `written` says that its own record is up to date.
+function ops.abandon()
+  local job = find(args.id)
+  if job and LIVE[job.state] and job.token == args.token and (not job.token or job.phase == 'claimed') then
+    let_go(job)
+    if args.delivery then see(job, args.delivery) end
+    if args.ending then
+      conclude(job, args.ending.state, args.ending.reason, args.ending.message)
+      if args.written then after_write(job) end
+    end
+  end
+  return snapshot(job)
+end
+
+local function lend(job)
+  set(job, {ticket = args.ticket})
+  call('ZADD', todo_key(job.scope), exact(now + args.loan), job.run)
+  local message, result = call('GET', message_key(job.run)), call('GET', result_key(job.run))
+  return {snapshot(job), is_current(job) and 1 or 0, message, result}
+end
+
+function ops.borrow()
+  for _, scope in ipairs(args.scopes) do
+    local key = todo_key(scope)
+    local runs = args.only and {args.only} or call('ZRANGEBYSCORE', key, '-inf', exact(now), 'LIMIT', 0, 20)
+    for _, run in ipairs(runs) do
+      local job, due = load(run), call('ZSCORE', key, run)
+      if not job or not job.todo then
+        call('ZREM', key, run)
+      elseif due and tonumber(due) <= now then
+        return lend(job)
+      end
+    end
+  end
+  return false
+end
+
+-- Report on a borrowed step. With `again_in` it stays open, and is offered again after that many seconds.
+function ops.report()
+  local job = load(args.run)
+  if not job then return 0 end
+  if args.hook then set(job, {hook = cjson.encode(args.hook)}) end
+  if job.ticket ~= args.ticket then return 0 end
+  if args.again_in then
+    call('ZADD', todo_key(job.scope), exact(now + args.again_in), job.run)
+  elseif job.todo == 'write' then
+    after_write(job)
+  else
+    withdraw_offer(job)
+  end
+  return 1
+end
+
+return ops[ARGV[1]]()

@@ -1,0 +1,61 @@
+"""The values that callers hand to the store."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from jobguard._model.states import Ending, State
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    name: str | None = None
+    queue: str | None = None
+    scope: str | None = None
+
+
+@dataclass(frozen=True)
+class Follows:
+    """The attempt after which a retry was sent."""
+
+    run: str
+    number: int
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """One message for a job. A broker's second copy has the same key, and a deliberate rerun another."""
+
+    key: str
+    follows: Follows | None = None
+    message: bytes | None = None
+    """What the adapter needs to send the job again, or to settle it with no worker's help."""
+    held: str | None = None
+    """Matches a cancel that reached the job while the queue held it back, and so knew no key."""
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What is to follow an ending. It is stored, because whoever finds a worker lost has to apply it."""
+
+    retry_on: Mapping[str, int] = field(default_factory=dict)
+    backoff: float = 0
+    queue_retries: bool = False
+    hook: bool | None = False
+    """Whether there is an `on_end`. None while the job's code hasn't been loaded."""
+
+
+@dataclass(frozen=True)
+class Cancel:
+    via: str
+    text: str
+    by: str | None = None
+    reason: str | None = None
+    host: str | None = None
+    grace: float | None = None
+
+    @property
+    def cause(self) -> Ending:
+        return Ending(State.KILLED_BY_USER, self.via, self.text)

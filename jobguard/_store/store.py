@@ -1,0 +1,214 @@
+"""The store: runs the transitions in lua/ and translates their answers."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass
+from functools import cache
+from importlib import resources
+from typing import Any
+
+from redis import Redis
+from redis.exceptions import NoScriptError
+
+from jobguard._model.errors import StoreUnavailable
+from jobguard._model.settings import Settings
+from jobguard._model.states import Ending
+from jobguard._store import connection
+from jobguard._store.requests import Cancel, Job
+from jobguard._store.stored import Stored
+
+PREFIX = "jobguard:v1:"
+_SWEEP_PAGE = 50
+
+
+def new_token() -> str:
+    return os.urandom(12).hex()
+
+
+@cache
+def _script() -> tuple[str, str]:
+    files = sorted((resources.files(__package__) / "lua").iterdir(), key=lambda file: file.name)
+    source = "\n".join(file.read_text("utf-8") for file in files if file.name.endswith(".lua"))
+    return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
+
+
+def _without_nulls(value: Any) -> Any:
+    # cjson decodes null to a value that counts as true.
+    if is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return value
+
+
+@dataclass(frozen=True)
+class Step:
+    """A step that follows an ending, lent to one settler: "write", "publish" or "hook"."""
+
+    kind: str
+    stored: Stored
+    ticket: str
+    current: bool
+    """False if the id has been run again since, so that the queue's record is no longer this run's."""
+    message: bytes | None
+    result: bytes | None
+
+
+class Store:
+    def __init__(self, source: str | Redis) -> None:
+        self._clients = {os.getpid(): connection.connect(source)}
+        self.address = connection.address(self.redis)
+        self.settings = Settings.from_environment()
+
+    @property
+    def redis(self) -> Redis:
+        """This process's client. A forked child makes its own: another thread may have held a lock in
+        the parent's at the fork. That one is kept, so that no finalizer touches the parent's sockets."""
+        pid = os.getpid()
+        if pid not in self._clients:
+            self._clients[pid] = connection.connect(next(iter(self._clients.values())))
+        return self._clients[pid]
+
+    def call(self, op: str, *blobs: bytes | None, **args: Any) -> Any:
+        """Run one transition. Large values go as `blobs`, which Lua stores without parsing."""
+        args["ttl"] = int(self.settings.record_ttl)
+        argv = [op, json.dumps(_without_nulls(args)), *(blob or b"" for blob in blobs)]
+        source, digest = _script()
+        with connection.reaching(self.redis):
+            try:
+                return self.redis.execute_command("EVALSHA", digest, 0, *argv)
+            except NoScriptError:
+                return self.redis.execute_command("EVAL", source, 0, *argv)
+
+    def _stored(self, op: str, **args: Any) -> Stored | None:
+        reply = self.call(op, **args)
+        return Stored.from_reply(reply) if reply else None
+
+    def read(self, job_id: str, *, review: bool = True) -> Stored | None:
+        """The id's current run. With `review`, a worker that is gone is declared lost on the way."""
+        return self._stored("read", id=job_id, review=review)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuilt, (connection.recipe(self.redis),)
+
+    def read_run(self, run: str) -> Stored | None:
+        return self._stored("read", run=run)
+
+    def enqueued(self, job: Job, key: str, *, fresh: bool = False, expires_in: float | None = None) -> None:
+        """Note a job that was sent. `fresh` vouches that it is no duplicate, whatever its key."""
+        self.call("enqueued", job=job, run=new_token(), delivery=key, fresh=fresh, expires_in=expires_in)
+
+    def cancel(
+        self,
+        job: Job,
+        cancel: Cancel,
+        *,
+        only_known: bool = False,
+        only_waiting: bool = False,
+        just_taken: bool = False,
+        queue_holds_it: bool = False,
+        supersedes: str | None = None,
+    ) -> Stored | None:
+        """Ask a running job to stop, or end a waiting one.
+
+        `just_taken` says that a worker has the job but may not be guarding it, so that the request is
+        noted and no ending is claimed. `supersedes` names an ended run whose id has been enqueued again.
+        """
+        return self._stored(
+            "cancel",
+            job=job,
+            run=new_token(),
+            cancel=cancel,
+            only_known=only_known,
+            only_waiting=only_waiting,
+            just_taken=just_taken,
+            queue_holds_it=queue_holds_it,
+            supersedes=supersedes,
+        )
+
+    def abandon(
+        self,
+        job_id: str,
+        ending: Ending | None,
+        *,
+        token: str | None = None,
+        key: str | None = None,
+        written: bool = False,
+    ) -> Stored | None:
+        """Note that the queue has disposed of a job before any attempt started. See `ops.abandon`."""
+        return self._stored("abandon", id=job_id, ending=ending, token=token, delivery=key, written=written)
+
+    def has_given_up(self, run: str, number: int) -> bool:
+        """Whether this attempt's end has been recorded. While Redis is away, it is taken not to be."""
+        with contextlib.suppress(StoreUnavailable), connection.reaching(self.redis):
+            attempt = self.redis.execute_command("HGET", f"{PREFIX}run:{run}", f"attempt:{number}")
+            return bool(attempt and "ended_at" in json.loads(attempt))
+        return False
+
+    def withdrawn(self, run: str, key: str, *, held: str | None = None) -> None:
+        self.call("withdrawn", run=run, delivery=key, held=held)
+
+    def warn(self, run: str, text: str) -> None:
+        self.call("warn", run=run, text=text)
+
+    def check_writable(self) -> None:
+        with connection.reaching(self.redis):
+            self.redis.set(f"{PREFIX}probe", 1, ex=1)
+
+    def knows(self, job_ids: list[str]) -> set[str]:
+        """Those of the ids that have a record."""
+        with connection.reaching(self.redis):
+            runs: Any = self.redis.mget([f"{PREFIX}id:{job_id}" for job_id in job_ids]) if job_ids else []
+        return {job_id for job_id, run in zip(job_ids, runs, strict=True) if run}
+
+    def sweep(self) -> bool:
+        """Review every overdue lease. True if a loss is still being confirmed."""
+        confirming, offset = False, 0
+        while True:
+            doubtful, seen, remaining = self.call("sweep", offset=offset, page=_SWEEP_PAGE)
+            confirming = confirming or bool(doubtful)
+            offset += remaining
+            if seen < _SWEEP_PAGE:
+                return confirming
+
+    def scopes(self) -> list[str]:
+        """Every scope that has had something to settle."""
+        with connection.reaching(self.redis):
+            return sorted(scope.decode() for scope in self.redis.execute_command("SMEMBERS", f"{PREFIX}scopes"))
+
+    def borrow(self, scopes: list[str], loan: float, *, only: str | None = None) -> Step | None:
+        """Take a step that is due. Unless it is reported within `loan` seconds, it is offered again."""
+        ticket = new_token()
+        reply = self.call("borrow", scopes=scopes, ticket=ticket, loan=loan, only=only)
+        if not reply:
+            return None
+        stored = Stored.from_reply(reply[0])
+        return Step(stored.fields["todo"], stored, ticket, bool(reply[1]), reply[2] or None, reply[3] or None)
+
+    def report(self, step: Step, *, again_in: float | None = None, hook: object = None) -> None:
+        self.call("report", run=step.stored.run, ticket=step.ticket, again_in=again_in, hook=hook)
+
+
+def _rebuilt(recipe: Callable[[], Redis]) -> Store:
+    return store_for(recipe())
+
+
+_stores: dict[object, Store] = {}
+
+
+def store_for(source: str | Redis) -> Store:
+    """One store for each Redis that this process uses, so that connections are reused."""
+    key: object = source
+    if isinstance(source, Redis):
+        kwargs = source.connection_pool.connection_kwargs
+        key = (connection.address(source), kwargs.get("username"), kwargs.get("password"))
+    elif not isinstance(source, str):
+        return Store(source)  # which says what is wrong with it
+    if key not in _stores:
+        _stores[key] = Store(source)
+    return _stores[key]

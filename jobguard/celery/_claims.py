@@ -1,0 +1,149 @@
+"""The guarded jobs that a worker's main process has taken from the broker, each of which fills a slot."""
+
+from __future__ import annotations
+
+import logging
+import os
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from jobguard._model.errors import ConfigError, StoreUnavailable
+from jobguard._model.options import Options
+from jobguard._model.states import Ending
+from jobguard._store.connection import patiently
+from jobguard._store.keeper import keeper_for
+from jobguard._store.lease import Lease
+from jobguard._store.requests import Cancel, Job, Policy
+from jobguard._store.store import Store
+from jobguard.celery import _envelope, _options
+from jobguard.celery._envelope import Envelope
+
+log = logging.getLogger("jobguard")
+
+
+def revoke_request(*, terminate: bool, grace: float | None = None) -> Cancel:
+    command = "revoke(terminate=True)" if terminate else "revoke"
+    return Cancel("revoke", f"Stopped through Celery's {command}, which doesn't say who sent it.", grace=grace)
+
+
+class Claim:
+    """One job's place in this worker. The pool process that starts the job takes its lease over."""
+
+    def __init__(self, claims: Claims, lease: Lease) -> None:
+        self._claims, self.lease = claims, lease
+        self.accepted = False
+
+    def header(self) -> dict[str, Any]:
+        """What the pool process needs. It gets the message too, to restore it if Redis loses it."""
+        lease = self.lease
+        return {
+            "run": lease.run,
+            "token": lease.token,
+            "queue": lease.job.queue,
+            "message": lease.delivery.message,
+            "worker_pid": os.getpid(),
+        }
+
+    def cancel(self, cancel: Cancel) -> None:
+        self._claims.cancel(self.lease.job.id, cancel)
+
+    def hand_back(self) -> None:
+        """Have the job sent to the broker again, unless it has started."""
+        self._claims.later(lambda: self.lease.release(only_unstarted=True))
+
+    def abandon(self, ending: Ending | None, *, written: bool) -> None:
+        """Record this ending, if the job has not started. If it has, its attempt records its own."""
+        lease, store = self.lease, self._claims.store
+        self._claims.later(lambda: store.abandon(lease.job.id, ending, token=lease.token, written=written))
+
+    def free(self) -> None:
+        self._claims.later(lambda: self.lease.keeper.drop(self.lease))
+        self._claims.held.pop(self.lease.token, None)
+        self._claims.on_change()
+
+
+class Claims:
+    """Only `take` waits on Redis. The rest goes through a thread, so that an outage never blocks the loop."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.held: dict[str, Claim] = {}
+        self.on_change: Callable[[], None] = lambda: None
+        self.away = False
+        self._chores: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._do_chores, name="jobguard-claims", daemon=True)
+
+    def later(self, chore: Callable[[], object]) -> None:
+        self._chores.put(chore)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def _do_chores(self) -> None:
+        while True:
+            try:
+                patiently(self._chores.get())
+            except Exception:
+                log.exception("Could not update a job's record.")
+
+    def flush(self, patience: float) -> None:
+        done = threading.Event()
+        self.later(done.set)
+        done.wait(patience if self._thread.is_alive() else 0)
+
+    def cancel(self, job_id: str, cancel: Cancel, *, only_waiting: bool = False) -> None:
+        self.later(lambda: self.store.cancel(Job(job_id), cancel, only_known=True, only_waiting=only_waiting))
+
+    def note_arrival(self, task: Any, message: Any, queue_name: str | None) -> None:
+        """Do for a message from a sender without jobguard what `_publishing` does for the others."""
+        if _envelope.KEY in message.headers or message.delivery_info.get("redelivered") or self.away:
+            return
+        key = Envelope.of(message).delivery().key
+        try:
+            self.store.enqueued(_job(task, message, queue_name), key, fresh=True)
+        except StoreUnavailable:
+            self._await_redis(lambda: None)
+
+    def take(self, task: Any, message: Any, queue_name: str | None) -> Claim | str:
+        """Store the message under a lease. Otherwise answers "later", or "done" if it is to be dropped."""
+        if self.away:
+            return "later"
+        try:
+            options = _options.options_of(task, message.headers.get(_options.OVERRIDES))
+        except ConfigError:  # the attempt reports it
+            options = Options()
+        policy = Policy(options.retry_on, self.store.settings.retry_backoff, hook=options.on_end is not None)
+        delivery = Envelope.of(message, queue_name).delivery()
+        lease = Lease(keeper_for(self.store), _job(task, message, queue_name), delivery, policy)
+        try:
+            answer = lease.claim()
+        except StoreUnavailable:
+            self._await_redis(lambda: lease.release(only_unstarted=True))  # it may have got through
+            return "later"
+        if answer == "go":
+            lease.keeper.hold(lease)
+            claim = self.held[lease.token] = Claim(self, lease)
+            return claim
+        if answer == "ended":
+            log.info("Task %s[%s] is not started. %s", task.name, lease.job.id, lease.stored.ending)
+            self.later(lease.release)
+        elif answer == "duplicate":
+            log.info("Task %s[%s] is %s, so this copy is dropped.", task.name, lease.job.id, lease.stored.state)
+        return "later" if answer == "busy" else "done"
+
+    def _await_redis(self, first: Callable[[], object]) -> None:
+        def back() -> None:
+            self.store.check_writable()
+            first()
+            self.away = False
+            self.on_change()
+
+        self.away = True
+        self.later(back)
+
+
+def _job(task: Any, message: Any, queue_name: str | None) -> Job:
+    queue_name = queue_name or message.delivery_info.get("routing_key")
+    return Job(str(_envelope.task_fields(message)["id"]), task.name, queue_name, _envelope.scope_of(task.name))

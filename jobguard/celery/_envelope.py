@@ -1,0 +1,123 @@
+"""A broker's message as we keep it: enough to send it again, or to settle its task with no worker's help."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from dataclasses import dataclass, replace
+from typing import Any
+
+from celery.app.task import Context
+from celery.worker.strategy import hybrid_to_proto2, proto1_to_proto2
+from kombu.message import Message
+from kombu.serialization import prepare_accept_content
+from kombu.utils import json
+
+from jobguard._store.requests import Delivery, Follows
+
+KEY = "jobguard_delivery"
+FOLLOWS = "jobguard_follows"
+CLAIM = "jobguard_claim"
+NOT_PASSED_ON = (CLAIM, "x-delivery-count", "x-acquired-count")
+
+_PROPERTIES = ("correlation_id", "reply_to", "priority", "delivery_mode")
+
+
+def scope_of(task_name: str) -> str:
+    return f"celery:{task_name}"
+
+
+def task_fields(message: Any) -> dict[str, Any]:
+    """Where the id and the times are: the headers, or in Celery's first protocol the body."""
+    fields: dict[str, Any] = message.headers if "task" in message.headers else message.payload
+    return fields
+
+
+@dataclass(frozen=True)
+class Envelope:
+    body: bytes
+    content_type: str
+    content_encoding: str
+    headers: dict[str, Any]
+    properties: dict[str, Any]
+    exchange: str
+    routing_key: str
+
+    @classmethod
+    def of(cls, message: Any, queue: str | None = None) -> Envelope:
+        """With `queue`, a copy goes straight there, and not again to all that its exchange feeds."""
+        dropped = (*NOT_PASSED_ON, "compression", "redelivered")  # kombu has already decompressed the body
+        route = message.delivery_info
+        return cls(
+            body=message.body.encode() if isinstance(message.body, str) else bytes(message.body),
+            content_type=message.content_type,
+            content_encoding=message.content_encoding,
+            headers={name: value for name, value in message.headers.items() if name not in dropped},
+            properties={name: value for name in _PROPERTIES if (value := message.properties.get(name)) is not None},
+            exchange="" if queue else route.get("exchange") or "",
+            routing_key=queue or route.get("routing_key") or "",
+        )
+
+    def encode(self) -> bytes:
+        return str(json.dumps({**vars(self), "body": base64.b64encode(self.body).decode()})).encode()
+
+    @classmethod
+    def decode(cls, data: bytes) -> Envelope:
+        fields = json.loads(data)
+        return cls(**{**fields, "body": base64.b64decode(fields["body"])})
+
+    def delivery(self) -> Delivery:
+        key = self.headers.get(KEY)
+        if not key:  # its sender doesn't know that the task is guarded
+            marks = [self.headers.get(name) for name in ("retries", "replaced_task_nesting", "origin", "eta")]
+            key = hashlib.sha256(repr(marks).encode() + self.body).hexdigest()[:24]
+        run, _, number = str(self.headers.get(FOLLOWS) or "").partition(":")
+        return Delivery(str(key), Follows(run, int(number)) if number.isdigit() else None, self.encode())
+
+    def following(self, follows: Follows, key: str) -> Envelope:
+        headers = {**self.headers, KEY: key, FOLLOWS: f"{follows.run}:{follows.number}"}
+        if follows.number and "expires" in headers:  # it was started in time
+            headers["expires"] = None
+        return replace(self, headers=headers)
+
+    def publish(self, producer: Any) -> None:
+        producer.publish(
+            self.body,
+            exchange=self.exchange,
+            routing_key=self.routing_key,
+            headers=dict(self.headers),
+            content_type=self.content_type,
+            content_encoding=self.content_encoding,
+            **self.properties,
+        )
+
+    def request(self, app: Any) -> Context:
+        """The request that the task would have seen. The body is decoded only as the app's settings allow."""
+        message = Message(
+            body=self.body,
+            content_type=self.content_type,
+            content_encoding=self.content_encoding,
+            headers=dict(self.headers),
+            accept=prepare_accept_content(app.conf.accept_content),
+        )
+        body, fields = message.payload, message.headers
+        if isinstance(body, dict):
+            body, fields, _, _ = (hybrid_to_proto2 if "task" in fields else proto1_to_proto2)(message, body)
+        args, kwargs, embedded = body
+        route = {
+            "exchange": self.exchange,
+            "routing_key": self.routing_key,
+            "priority": self.properties.get("priority"),
+        }
+        return Context(
+            {**fields, **self.properties, **(embedded or {})},
+            args=args,
+            kwargs=kwargs,
+            delivery_info=route,
+            called_directly=False,
+        )
+
+
+def confirming_connection(app: Any) -> Any:
+    """A connection whose publishes return only once the broker has the message."""
+    return app.connection_for_write(transport_options={"confirm_publish": True})

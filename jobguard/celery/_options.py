@@ -1,0 +1,86 @@
+"""The options of a guarded task: from its class, the app's settings, the environment and its message."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from celery import Task
+
+from jobguard._model import options
+from jobguard._model.errors import ConfigError
+from jobguard._model.options import Layer, Options
+from jobguard._model.records import JobRecord
+
+OVERRIDES = "jobguard"
+_RERUNS_WITH_ACKS_LATE = 3
+_CELERYS_OWN = frozenset(dir(Task))  # not hasattr, which binds the class when asked for `app`
+
+
+def check_declared(name: str | None, attributes: Mapping[str, Any]) -> None:
+    """Check the attributes of a task class, or the keywords of its decorator. Others may be the user's own."""
+    try:
+        for attribute, value in attributes.items():
+            is_foreign = attribute.startswith("_") or attribute in _CELERYS_OWN or attribute in options.NAMES
+            if not is_foreign and not callable(value) and not isinstance(value, property | classmethod):
+                options.refuse_near_miss(attribute, value)
+        given = {key: value for key, value in attributes.items() if key in options.NAMES}
+        options.parse_layer({key: value for key, value in given.items() if not isinstance(value, property)})
+    except ConfigError as error:
+        raise ConfigError(f"Task {name}: {error}" if name else str(error)) from None
+
+
+def _setting(name: str) -> str:
+    return f"jobguard_{name}"
+
+
+def settings_layer(app: Any) -> Layer:
+    values = {name: app.conf.get(_setting(name)) for name in options.NAMES}
+    return {
+        name: options.parse_option(name, value, _setting(name)) for name, value in values.items() if value is not None
+    }
+
+
+def check_settings(app: Any) -> None:
+    settings_layer(app)
+    for key in list(app.conf.keys()):
+        _, found, name = str(key).lower().partition("jobguard_")
+        if found and name not in (*options.NAMES, "redis_url"):
+            options.refuse_near_miss(name, "...", spell=_setting, known=(*options.NAMES, "redis_url"))
+
+
+def options_of(task: Any, overrides: object = None) -> Options:
+    declared = {name: options.parse_option(name, getattr(task, name)) for name in options.NAMES if hasattr(task, name)}
+    resolved = options.resolve(
+        options.environment_layer(), settings_layer(task.app), declared, options.parse_overrides(overrides)
+    )
+    if task.acks_late or getattr(task, "retry_on_worker_lost", None):
+        return replace(resolved, retry_on={"aborted": _RERUNS_WITH_ACKS_LATE, **resolved.retry_on})
+    return resolved
+
+
+def hook_of(task: Any) -> Callable[[JobRecord], object] | None:
+    hook = options_of(task).on_end
+    # A plain function given as a class attribute, as the decorator gives it, has been bound by mistake.
+    if inspect.ismethod(hook) and hook.__self__ is task:
+        parameters = list(inspect.signature(hook.__func__).parameters.values())
+        required = [one for one in parameters if one.default is one.empty and one.kind <= one.POSITIONAL_OR_KEYWORD]
+        if len(required) < 2 and (not parameters or parameters[0].name != "self"):
+            return hook.__func__
+    return None if hook is None else options.load_hook(hook)
+
+
+def checking_at_declaration(decorator: Callable[..., Any], base_class: type) -> Callable[..., Any]:
+    """Wrap `Celery.task`, which makes no class until the task's first use: too late to report a slip."""
+
+    @functools.wraps(decorator)
+    def task(app: Any, *args: Any, **keywords: Any) -> Any:
+        base = keywords.get("base") or vars(app).get("Task") or app.task_cls
+        if isinstance(base, type) and issubclass(base, base_class):
+            check_declared(keywords.get("name"), keywords)
+        return decorator(app, *args, **keywords)
+
+    return task

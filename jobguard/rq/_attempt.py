@@ -1,0 +1,223 @@
+"""One attempt at an RQ job, under `GuardedWorker` or in a stock worker's work horse."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import pickle
+import signal
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import psutil
+from redis import RedisError
+from rq import Queue, Retry, worker_registration
+from rq.job import Job
+from rq.utils import utcformat
+
+from jobguard._model import options
+from jobguard._model.errors import ConfigError, JobTerminated, StoreUnavailable
+from jobguard._model.options import Layer, Options
+from jobguard._model.states import Ending, State
+from jobguard._model.text import one_line
+from jobguard._model.units import format_duration
+from jobguard._process.guardian import WORKER_DIED
+from jobguard._process.plan import Deadline, Plan, ShutdownFlag
+from jobguard._process.supervisor import Report
+from jobguard._runner import Conclusion, Runner
+from jobguard._store import requests
+from jobguard._store.requests import Cancel, Delivery, Follows, Policy
+from jobguard._store.store import store_for
+from jobguard.rq import _jobs, _lookup
+from jobguard.rq._settling import RqSettling
+from jobguard.rq._work import JobWork
+
+_HORSE_GRACE = 50  # a stock worker kills its horse 60 s after the timeout
+_JUST_NOW = 5
+
+_REMEDY = "Enqueue it with job_timeout=-1, or start the worker with `-w jobguard.rq.GuardedWorker`."
+
+
+def stop_command(name: str = "stop-job") -> Cancel:
+    return Cancel("stop-command", f"Stopped through RQ's {name} command, which doesn't say who sent it.")
+
+
+class JobRunner(Runner):
+    def __init__(self, worker: Any, job: Job, declared: Layer | None, shutdown: ShutdownFlag) -> None:
+        """`declared` is the decorator's options. Under `GuardedWorker` they are known only later."""
+        _share_log(worker.log)
+        self.worker, self.rq_job = worker, job
+        self.stock = declared is not None
+        self.in_horse = bool(worker.is_horse)
+        self.worker_pid = os.getppid() if self.in_horse else os.getpid()
+        self._declared = declared is not None
+        self._overrides: Layer = {}
+        self.bad_options: ConfigError | None = None
+        try:
+            self._overrides = options.parse_overrides(job.meta.get(_jobs.OVERRIDES))
+            resolved = self._resolve(declared or {})
+        except ConfigError as error:
+            resolved, self.bad_options = Options(), error
+        try:
+            name = job.func_name
+        except Exception:  # RQ reports that the job can't be deserialised
+            name = (job.description or "?").partition("(")[0]
+        is_held = _jobs.is_in_canceled_registry(job.connection, job.origin, job.id)
+        super().__init__(
+            _lookup.store_of(job.connection),
+            requests.Job(job.id, one_line(name, 200), job.origin, _jobs.scope_of(job.origin)),
+            Delivery(_jobs.delivery_key(job), held=utcformat(job.created_at) if is_held else None),
+            resolved,
+            shutdown=shutdown,
+        )
+        self.answer: str | None = None
+        self.report: Report | None = None
+        self.executed = False
+        self._next_look = time.monotonic() + (0.5 if self.stock else worker.job_monitoring_interval)
+        self._looking: threading.Thread | None = None
+        self._worker_gone = False
+
+    def _resolve(self, declared: Layer) -> Options:
+        return options.resolve(options.environment_layer(), declared, self._overrides)
+
+    def options_with(self, declared: Mapping[str, Any]) -> Options:
+        self._declared = True
+        return self._resolve(declared)
+
+    def policy(self) -> Policy:
+        policy = replace(super().policy(), queue_retries=bool(self.rq_job.retries_left))
+        return policy if self._declared else replace(policy, hook=None)
+
+    def run(self, call: Callable[[], object] | None) -> object:
+        """Supervise the job, and return or raise what makes RQ's worker record the true ending."""
+        signal.alarm(0)  # RQ's timeout, which the guardian takes over
+        job = self.rq_job
+        self.executed = True
+        self.answer = self.answer or self.begin()
+        if self.answer == "go":
+            self.report = self.refuse(self.bad_options) if self.bad_options else self.execute(self._plan(call))
+        if self.report is None:
+            raise JobTerminated(f"jobguard did not run the job, or had given it up: it is {self.stored.state}")
+        stored, outcome = self.stored, self.report.outcome
+        job.meta = self.patiently(lambda: _jobs.note_ending(job, stored.ending))
+        if outcome.remarks.get("meta"):  # RQ's callbacks see what the job put there, saved or not
+            with contextlib.suppress(Exception):
+                job.meta = {**pickle.loads(outcome.remarks["meta"]), **job.meta}
+        if not self.report.own or stored.state == State.KILLED_BY_USER:
+            raise stored.ending.error()
+        if outcome.error:
+            raise outcome.error
+        job._result = outcome.value
+        return outcome.value
+
+    def _plan(self, call: Callable[[], object] | None) -> Plan:
+        job = self.rq_job
+        work = JobWork(job, self.store, Follows(self.lease.run, self.stored.attempts), call, in_horse=self.in_horse)
+        plan = Plan(work, worker_pid=self.worker_pid)
+        timeout = job.timeout or Queue.DEFAULT_TIMEOUT
+        is_default = timeout == Queue.DEFAULT_TIMEOUT
+        if timeout < 0 or (is_default and not self.in_horse):
+            return plan
+        limit = format_duration(timeout)
+        message = (
+            f"Ran past RQ's default timeout of {limit}. {_REMEDY}"
+            if is_default
+            else f"Ran past its RQ timeout of {limit}."
+        )
+        plan = replace(plan, deadlines=[Deadline(timeout, message, _HORSE_GRACE if self.in_horse else 86400)])
+        if is_default and (self.options.max_runtime or timeout + 1) > timeout:
+            warning = f"This stock RQ worker stops the job after RQ's default timeout of {timeout} s. {_REMEDY}"
+            return replace(plan, warnings=[warning])
+        return plan
+
+    def conclude(self, report: Report) -> Conclusion:
+        job, value = self.rq_job, report.outcome.value
+        vars(job).update(report.outcome.remarks.get("changes", {}))
+        self.lease.change_policy(self.policy())
+        if not report.own or report.outcome.error:
+            return Conclusion(report)
+        if isinstance(value, Retry) and hasattr(self.worker, "handle_job_retry"):
+            spent = (job.number_of_retries or 0) >= value.max
+            message = "The job returned Retry" + (", and has no retries left." if spent else ".")
+            self.lease.change_policy(replace(self.policy(), retry_on={}, queue_retries=False))
+            return Conclusion(
+                replace(report, ending=Ending(State.FAILED, "retry", message)), None if spent else "queue"
+            )
+        try:
+            encoded = job.serializer.dumps(value)
+        except Exception:  # RQ stores a placeholder
+            encoded = None
+        return Conclusion(report, result=encoded.encode() if isinstance(encoded, str) else encoded)
+
+    def on_tick(self) -> None:
+        if self.in_horse and not self._worker_gone and os.getppid() != self.worker_pid:
+            self._worker_gone = True
+            threading.Thread(target=self._after_worker, daemon=True).start()
+        if time.monotonic() >= self._next_look and not (self._looking and self._looking.is_alive()):
+            self._next_look = time.monotonic() + (0.5 if self.stock else self.worker.job_monitoring_interval)
+            self._looking = threading.Thread(target=self._keep_in_touch, daemon=True)
+            self._looking.start()
+
+    def _after_worker(self) -> None:
+        """A stock worker quits when one of its heartbeats fails. That is no reason to stop a healthy job."""
+        with contextlib.suppress(StoreUnavailable):
+            self.store.check_writable()
+            if time.monotonic() - self.lease.keeper.last_outage > _JUST_NOW:
+                self.stop(WORKER_DIED)
+
+    def _keep_in_touch(self) -> None:
+        """RQ's connection may block for minutes, which is why this has a thread."""
+        worker = self.worker
+        with contextlib.suppress(RedisError):
+            if not self.stock:
+                execution = _jobs.execution_argument("maintain_heartbeats", worker.execution)
+                worker.maintain_heartbeats(self.rq_job, **execution)
+            elif self.shutdown and (worker._stop_requested or worker.shutdown_requested_date):
+                self.shutdown.raise_to(ShutdownFlag.WARM)
+
+    def on_restored(self) -> None:
+        client = store_for(self.rq_job.connection).redis
+        with contextlib.suppress(RedisError), client.pipeline() as pipeline:
+            if not client.hexists(self.rq_job.key, "data"):
+                self.rq_job.save(pipeline=pipeline)
+                worker_registration.register(self.worker, pipeline)
+                pipeline.execute()
+
+    def explain_death(self) -> Cancel | None:
+        """A stock worker answers the stop command by killing its horse, and then marks the job stopped."""
+        client = store_for(self.rq_job.connection).redis
+        deadline = time.monotonic() + self.rq_job.stopped_callback_timeout + 5
+        while self.in_horse and time.monotonic() < deadline:
+            worker_lives = _is_running(self.worker_pid)
+            with contextlib.suppress(RedisError):
+                glances = _jobs.Glance.many(client, [self.job.id])
+                if glances and glances[0].status == "stopped":
+                    return stop_command()
+                if not glances or glances[0].status != "started" or glances[0].key != self.lease.delivery.key:
+                    break
+            if not worker_lives:
+                break
+            time.sleep(0.02)
+        return None
+
+    def settling(self) -> RqSettling:
+        return RqSettling(self.store, self.rq_job.connection, self.worker)
+
+
+def _share_log(workers: logging.Logger) -> None:
+    """RQ sets up only its own loggers, so without this our lines would be missing from the worker's log."""
+    ours = logging.getLogger("jobguard")
+    if not ours.hasHandlers():
+        ours.handlers = list(workers.handlers)
+        ours.setLevel(ours.level or workers.level)
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return False

@@ -1,0 +1,165 @@
+"""Reading and changing RQ's own record of a job."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime, timedelta, timezone
+from functools import cache
+from typing import Any
+
+from redis import Redis
+from rq import Queue, Worker
+from rq.exceptions import InvalidJobOperation, NoSuchJobError
+from rq.executions import Execution
+from rq.job import Job, JobStatus
+from rq.registry import CanceledJobRegistry
+from rq.serializers import JSONSerializer
+from rq.utils import utcformat, utcparse
+
+from jobguard._model.states import Ending
+from jobguard._model.text import one_line
+from jobguard._store import requests
+from jobguard._store.store import Store
+from jobguard._store.stored import Stored
+
+WAITING = ("queued", "scheduled", "deferred", "rate_limited", "ready_to_enqueue")
+OVERRIDES = "jobguard_options"
+
+_FIELDS = ("status", "origin", "description", "created_at", "enqueued_at")
+
+
+def scope_of(queue: str) -> str:
+    return f"rq:{queue}"
+
+
+def delivery_key(job: Job) -> str:
+    """RQ stamps `enqueued_at` each time that it puts a job on a queue."""
+    return f"{utcformat(job.created_at)}|{utcformat(job.enqueued_at) if job.enqueued_at else ''}"
+
+
+def is_in_canceled_registry(connection: Redis, queue: str, job_id: str) -> bool:
+    return connection.zscore(CanceledJobRegistry.key_template.format(queue), job_id) is not None
+
+
+@dataclass(frozen=True)
+class Glance:
+    """The plain fields of a job. Reading them unpickles nothing, so any process may."""
+
+    connection: Redis
+    id: str
+    status: str
+    origin: str
+    description: str
+    created_at: str
+    enqueued_at: str
+
+    @classmethod
+    def many(cls, connection: Redis, job_ids: list[str]) -> list[Glance]:
+        pipeline = connection.pipeline(transaction=False)
+        for job_id in job_ids:
+            pipeline.hmget(f"{Job.redis_job_namespace_prefix}{job_id}", _FIELDS)
+        rows = zip(job_ids, pipeline.execute(raise_on_error=False), strict=True)
+        return [
+            cls(connection, job_id, *((value or b"").decode(errors="replace") for value in values))
+            for job_id, values in rows
+            if isinstance(values, list) and values[0] and values[3]
+        ]
+
+    @property
+    def key(self) -> str:
+        return f"{self.created_at}|{self.enqueued_at}"
+
+    @property
+    def created(self) -> datetime:
+        return utcparse(self.created_at).replace(tzinfo=timezone.utc)
+
+    @property
+    def job(self) -> requests.Job:
+        # The description is the call, and records hold no arguments.
+        name = one_line(self.description.partition("(")[0], 200) or "?"
+        return requests.Job(self.id, name, self.origin, scope_of(self.origin))
+
+    def is_rerun_of(self, stored: Stored) -> bool:
+        """Whether someone has enqueued the id again since `stored` ended."""
+        fields = stored.fields
+        if not stored.state.terminal or "awaiting" in fields or "delivery" not in fields:
+            return False
+        if fields.get("held") == self.created_at and is_in_canceled_registry(self.connection, self.origin, self.id):
+            return False
+        written = fields.get("todo") != "write"
+        return self.key != fields["delivery"] or (written and self.status in WAITING and self.status != "queued")
+
+
+def serializer_for(connection: Redis, job_id: str) -> Any:
+    """The job's serializer, for a process that wasn't told: JSON, or None for pickle. Else `LookupError`."""
+    data: Any = connection.hget(f"{Job.redis_job_namespace_prefix}{job_id}", "data") or b""
+    with contextlib.suppress(zlib.error):
+        data = zlib.decompressobj().decompress(data, 1)
+    if data[:1] not in (b"\x80", b"[", b""):
+        raise LookupError(f"job {job_id} has a serializer of its own, which only its worker knows")
+    return JSONSerializer if data[:1] == b"[" else None
+
+
+def note_ending(job: Job, ending: Ending) -> dict[str, Any]:
+    """Put our state into the stored `meta`, beside whatever others have saved there. Returns that `meta`."""
+    note = {"state": ending.state.value, "reason": ending.reason, "message": ending.message}
+    exists, raw = job.connection.execute_command("HMGET", job.key, "created_at", "meta")
+    try:
+        meta = {**(job.serializer.loads(raw) if raw else {}), "jobguard": note}
+    except Exception:  # what we can't read, we must not overwrite
+        return {**job.meta, "jobguard": note}
+    if exists:
+        job.connection.hset(job.key, "meta", job.serializer.dumps(meta))
+    return meta
+
+
+def queue_of(job: Job) -> Queue:
+    return Queue(job.origin, connection=job.connection, job_class=type(job), serializer=job.serializer)
+
+
+def forget_executions(job: Job) -> None:
+    """Take the job off RQ's lists of what is running."""
+    with job.connection.pipeline() as pipeline:
+        job.started_job_registry.remove_executions(job, pipeline=pipeline)
+        for execution_id in job.execution_registry.get_execution_ids():
+            with contextlib.suppress(ValueError):
+                Execution.fetch(execution_id, job.id, job.connection).delete(job=job, pipeline=pipeline)
+        pipeline.lrem(queue_of(job).intermediate_queue_key, 1, job.id)
+        pipeline.execute()
+
+
+def withdraw(store: Store, job: Job, stored: Stored, *, readable: bool = True) -> None:
+    """Take a job that ended while it waited out of RQ's queue or registry."""
+    with contextlib.suppress(NoSuchJobError, InvalidJobOperation):
+        status = job.get_status()
+        if readable:
+            note_ending(job, stored.ending)
+        if status != "canceled":
+            job.cancel()
+        # RQ's scheduler may be moving a held job to its queue at this very moment, under a new key.
+        held = utcformat(job.created_at) if status in WAITING and status != "queued" else None
+        store.withdrawn(stored.run, delivery_key(job), held=held)
+
+
+def park_for_retry(job: Job, stored: Stored) -> None:
+    """Show the job as scheduled while it waits. RQ's scheduler is only the fallback, an hour late."""
+    assert stored.retry_at is not None
+    when = datetime.now(timezone.utc) + timedelta(seconds=stored.retry_at - stored.now + 3600)
+    with job.connection.pipeline() as pipeline:
+        job.set_status(JobStatus.SCHEDULED, pipeline=pipeline)
+        pipeline.zadd(queue_of(job).scheduled_job_registry.key, {job.id: when.timestamp()})
+        pipeline.execute()
+
+
+@cache
+def _takes_execution(function: Callable[..., Any]) -> bool:
+    return "execution" in inspect.signature(function).parameters
+
+
+def execution_argument(method: str, execution: object) -> dict[str, Any]:
+    """RQ 3 passes the execution to the worker's methods, where RQ 2 keeps it on the worker."""
+    return {"execution": execution} if _takes_execution(getattr(Worker, method)) else {}

@@ -1,0 +1,205 @@
+"""What the client needs from RQ: its Redis, and the jobs that wait there with no record yet."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+import time
+from dataclasses import replace
+from datetime import datetime, timezone
+from typing import Any
+
+from redis import Redis
+from rq import Queue, get_current_job
+from rq.exceptions import NoSuchJobError
+from rq.job import Job
+from rq.registry import DeferredJobRegistry, ScheduledJobRegistry
+
+from jobguard import _adapters
+from jobguard._model.errors import ConfigError
+from jobguard._model.records import JobRecord
+from jobguard._model.states import Ending, State
+from jobguard._store import connection
+from jobguard._store.listing import Selection
+from jobguard._store.requests import Cancel
+from jobguard._store.store import Store, store_for
+from jobguard._store.stored import Stored
+from jobguard.rq import _jobs
+from jobguard.rq._jobs import WAITING, Glance
+
+_THROUGH_RQ = Cancel("cancel", "Cancelled through RQ's own job.cancel(), which doesn't say by whom.")
+_SEARCH_EVERY = 2.0
+
+_known: dict[str, Redis] = {}
+_searched_at = -_SEARCH_EVERY
+
+
+def remember(client: object) -> None:
+    """Note a Redis that this process uses for RQ."""
+    if isinstance(client, Redis) and type(client).__module__.partition(".")[0] != "fakeredis":
+        _known.setdefault(connection.address(client), client)
+
+
+def _in_use() -> list[Redis]:
+    global _searched_at
+    if job := get_current_job():
+        return [job.connection]
+    if not _known and time.monotonic() - _searched_at >= _SEARCH_EVERY:
+        # RQ has no global connection, so a process that has enqueued nothing yet is searched for a queue.
+        _searched_at = time.monotonic()
+        for candidate in gc.get_objects():
+            if issubclass(type(candidate), Queue):
+                remember(vars(candidate).get("connection"))
+        if not _known and (django_rq := sys.modules.get("django_rq")):
+            with contextlib.suppress(Exception):
+                remember(django_rq.get_connection())
+    return list(_known.values())
+
+
+def configured_redis() -> None:
+    return None
+
+
+def own_redis() -> Redis | None:
+    clients = _in_use()
+    if len(clients) > 1:
+        raise ConfigError(
+            f"This process uses RQ on several Redis servers ({', '.join(_known)}), so jobguard can't tell "
+            "which holds the job. Use jobguard.Client(queue.connection), or set JOBGUARD_REDIS_URL."
+        )
+    return clients[0] if clients else None
+
+
+def store_of(client: Redis) -> Store:
+    explicit = _adapters.explicit_redis()
+    return store_for(client if explicit is None else explicit)
+
+
+def _connections(store: Store) -> list[Redis]:
+    """Where RQ's jobs may be: beside the records, or, if those have a Redis of their own, elsewhere."""
+    others = _in_use() if _adapters.explicit_redis() is not None else []
+    stores = {one.address: one for one in (store, *map(store_for, others))}
+    return [one.redis for one in stores.values()]
+
+
+def _glance(store: Store, job_id: str) -> Glance | None:
+    for client in _connections(store):
+        with connection.reaching(client):
+            for glance in Glance.many(client, [job_id]):
+                return glance
+    return None
+
+
+def _unrecorded(glance: Glance) -> JobRecord | None:
+    job = glance.job
+    record = JobRecord(job.id, job.name, job.queue, State.QUEUED, created_at=glance.created)
+    if glance.status == "canceled":
+        return replace(record, state=State.KILLED_BY_USER, reason="cancel", message=_THROUGH_RQ.text)
+    if glance.status == "started":
+        return replace(record, message="An RQ worker has taken the job, but jobguard is not supervising it yet.")
+    waiting = "Waiting for a worker." if glance.status == "queued" else f"Waiting: RQ has it as {glance.status}."
+    return replace(record, message=waiting) if glance.status in WAITING else None
+
+
+def get(store: Store, job_id: str, stored: Stored | None) -> JobRecord | None:
+    glance = _glance(store, job_id)
+    if glance is None:
+        return None
+    if stored is None or glance.is_rerun_of(stored):
+        return _unrecorded(glance)
+    if stored.state.terminal or ("todo" in stored.fields and stored.fields["todo"] == "write"):
+        return None
+    # No attempt holds the job, so RQ may have disposed of it without us.
+    if stored.state == State.QUEUED and glance.status == "canceled":
+        settled = cancel(store, job_id, stored, _THROUGH_RQ)
+    elif glance.status in ("finished", "failed", "stopped", "canceled"):
+        state = {"finished": State.SUCCEEDED, "failed": State.FAILED}.get(glance.status, State.KILLED_BY_USER)
+        ending = Ending(
+            state,
+            "unsupervised",
+            f"The job ended outside jobguard's supervision. RQ has it as {glance.status}.",
+        )
+        settled = store.abandon(job_id, ending, key=glance.key, written=True)
+    else:
+        return None
+    return settled.record if settled else None
+
+
+def cancel(store: Store, job_id: str, stored: Stored | None, request: Cancel) -> Stored | None:
+    glance = _glance(store, job_id)
+    if glance is None:
+        return None
+    is_rerun = stored is not None and glance.is_rerun_of(stored)
+    if stored is not None and stored.state.terminal and not is_rerun and "awaiting" not in stored.fields:
+        return stored
+    if glance.status in ("finished", "failed", "stopped") and (stored is None or is_rerun):
+        # It may have run and ended since `stored` was read.
+        return store.read(job_id) or _ended_unsupervised(glance)
+    job = glance.job if stored is None or is_rerun or not stored.scope else replace(glance.job, name=None)
+    cancelled = store.cancel(
+        job,
+        request,
+        # A stock worker doesn't supervise an undecorated job, so it can't be said yet that it won't run.
+        just_taken=glance.status == "started" and (stored is None or is_rerun or not stored.attempts),
+        queue_holds_it=True,
+        supersedes=stored.run if stored and is_rerun else None,
+    )
+    if cancelled and "awaiting" in cancelled.fields and glance.status != "started":
+        with connection.reaching(glance.connection), contextlib.suppress(NoSuchJobError):
+            try:
+                serializer, readable = _jobs.serializer_for(glance.connection, job_id), True
+            except LookupError:
+                serializer, readable = None, False
+            waiting = Job.fetch(job_id, connection=glance.connection, serializer=serializer)
+            if waiting.get_status(refresh=False) != "started":
+                _jobs.withdraw(store, waiting, cancelled, readable=readable)
+    return cancelled
+
+
+def _ended_unsupervised(glance: Glance) -> Stored:
+    """The answer to a cancel that changes nothing. It is not stored."""
+    state = {"finished": State.SUCCEEDED, "failed": State.FAILED}.get(glance.status, State.KILLED_BY_USER)
+    fields = {
+        "id": glance.id,
+        "name": glance.job.name or "",
+        "queue": glance.origin,
+        "state": state.value,
+        "reason": "unsupervised",
+        "message": f"The job had already ended, outside jobguard's supervision. RQ has it as {glance.status}.",
+        "created": str(glance.created.timestamp()),
+        "attempts": "0",
+    }
+    return Stored("", fields, time.time())
+
+
+def waiting(store: Store, selection: Selection, limit: int) -> list[JobRecord]:
+    records = []
+    now = datetime.now(timezone.utc)
+    for client in _connections(store):
+        with connection.reaching(client):
+            glances = Glance.many(client, _waiting_ids(client, selection.queue, limit))
+        glances = [
+            glance
+            for glance in sorted(glances, key=lambda glance: glance.created_at, reverse=True)
+            if glance.status in WAITING
+            and selection.admits(State.QUEUED, glance.origin, glance.job.name)
+            and (selection.since is None or (now - glance.created).total_seconds() <= selection.since)
+        ][:limit]
+        known = store.knows([glance.id for glance in glances])
+        for glance in glances:
+            stored = store.read(glance.id, review=False) if glance.id in known else None
+            if (stored is None or glance.is_rerun_of(stored)) and (record := _unrecorded(glance)):
+                records.append(record)
+    return records
+
+
+def _waiting_ids(client: Redis, queue: str | None, limit: int) -> list[str]:
+    prefix = Queue.redis_queue_namespace_prefix
+    keys: Any = client.smembers(Queue.redis_queues_keys)
+    pipeline = client.pipeline(transaction=False)
+    for name in [key.decode().removeprefix(prefix) for key in keys] if queue is None else [queue]:
+        pipeline.lrange(prefix + name, -limit, -1)
+        for registry in (ScheduledJobRegistry, DeferredJobRegistry):
+            pipeline.zrange(registry.key_template.format(name), -limit, -1)
+    return [job_id.decode() for job_ids in pipeline.execute() for job_id in job_ids]

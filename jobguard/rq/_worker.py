@@ -1,0 +1,163 @@
+"""The worker classes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import signal
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from redis import RedisError
+from rq import Worker
+from rq.job import Job
+from rq.version import VERSION
+from rq.worker import WorkerStatus
+
+from jobguard._model.errors import ConfigError
+from jobguard._model.settings import check_environment
+from jobguard._process.plan import ShutdownFlag
+from jobguard._settler import Settler
+from jobguard._store.connection import patiently
+from jobguard.rq import _completion, _jobs, _lookup
+from jobguard.rq._attempt import JobRunner, stop_command
+from jobguard.rq._settling import RqSettling
+
+if TYPE_CHECKING:
+    _Base: Any = Worker
+else:
+    _Base = object
+
+# RQ's clean-up fails or reruns a job whose heartbeat is 90 s old, even after an outage. Whether a job is
+# lost is for its lease to say, so RQ's own verdict is put off.
+_EXECUTION_TTL = 86400
+
+_RELIED_ON = (
+    "prepare_execution",
+    "perform_job",
+    "maintain_heartbeats",
+    "cleanup_execution",
+    "handle_job_success",
+    "handle_job_failure",
+    "handle_exception",
+    "_stopped_job_id",
+    "_stop_requested",
+)
+
+
+def _outlasting_outages(name: str) -> Callable[..., Any]:
+    def method(self: GuardedWorkerMixin, *args: Any, **kwargs: Any) -> Any:
+        stock = functools.partial(getattr(super(GuardedWorkerMixin, self), name), *args, **kwargs)
+        return patiently(stock, self._gives_up_waiting)
+
+    return method
+
+
+class GuardedWorkerMixin(_Base):  # type: ignore[misc]
+    """Guards a worker class of your own: `class Mine(GuardedWorkerMixin, MyWorker)`. See `GuardedWorker`."""
+
+    _runner: JobRunner | None = None
+    _flag: ShutdownFlag | None = None
+    _settler: Settler | None = None
+    max_connection_wait_time = 2.0  # RQ's own back-off reaches a minute
+    _state: str
+    _warm_since = 0.0
+
+    def bootstrap(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            if missing := [name for name in _RELIED_ON if not hasattr(self, name)]:
+                raise ConfigError(
+                    f"RQ {VERSION} lacks {', '.join(missing)}, which jobguard relies on. "
+                    "Upgrade jobguard, or use a version of RQ that its documentation lists."
+                )
+            check_environment()
+            store = _lookup.store_of(self.connection)
+        except ConfigError as error:
+            raise SystemExit(f"jobguard: {error}") from None
+        super().bootstrap(*args, **kwargs)
+        _lookup.remember(self.connection)
+        self._flag = ShutdownFlag()
+        self._settler = Settler(store, RqSettling(store, self.connection, self))
+        self._settler.start()
+
+    def teardown(self) -> None:
+        if self._settler:
+            self._settler.stop()
+        with contextlib.suppress(RedisError):
+            super().teardown()
+
+    def execute_job(self, job: Job, queue: Any) -> None:
+        """Run the job with no work horse: the guardian and the job's process take its place."""
+        flag = self._flag = self._flag or ShutdownFlag()
+        self._state = WorkerStatus.BUSY  # so that a signal from now on doesn't drop the job
+        os.environ["RQ_WORKER_ID"], os.environ["RQ_JOB_ID"] = self.name, job.id
+        try:
+            runner = self._runner = patiently(lambda: JobRunner(self, job, None, flag))
+            runner.answer = runner.begin()
+            execution = runner.patiently(lambda: self.prepare_execution(job))
+            _completion.complete_through(runner)
+            job.perform = lambda: _completion.perform(runner, None)  # type: ignore[method-assign]
+            self.perform_job(job, queue, **_jobs.execution_argument("perform_job", execution))
+        finally:
+            if self._runner:
+                self._runner.lease.keeper.drop(self._runner.lease)
+            self._runner = self._stopped_job_id = None
+        if flag.level == ShutdownFlag.COLD:
+            raise SystemExit
+        self.set_state(WorkerStatus.IDLE)
+
+    @property
+    def horse_pid(self) -> int:
+        """Nonzero while a job runs, which is what RQ's commands ask."""
+        return os.getpid() if self._runner else 0
+
+    def kill_horse(self, sig: int = signal.SIGKILL) -> None:
+        if runner := self._runner:
+            runner.cancel_here(stop_command("stop-job" if self._stopped_job_id else "kill-horse"))
+
+    def handle_warm_shutdown_request(self) -> None:
+        self._warm_since = time.monotonic()
+        if self._flag:
+            self._flag.raise_to(ShutdownFlag.WARM)
+        self.log.info("Worker %s [PID %d]: warm shut down requested", self.name, os.getpid())
+
+    def request_force_stop(self, signum: int, frame: Any) -> None:
+        if self._runner is None or self._flag is None:
+            super().request_force_stop(signum, frame)
+        elif time.monotonic() - self._warm_since >= 1:  # as in RQ: a terminal may send Ctrl-C twice
+            self.log.warning("Worker %s: cold shut down", self.name)
+            self._flag.raise_to(ShutdownFlag.COLD)
+
+    def set_shutdown_requested_date(self) -> None:
+        with contextlib.suppress(RedisError):  # this runs in a signal handler, on top of the job's runner
+            super().set_shutdown_requested_date()
+
+    def get_heartbeat_ttl(self, *args: Any, **kwargs: Any) -> int:
+        return _EXECUTION_TTL
+
+    def heartbeat(self, timeout: int | None = None, pipeline: Any = None) -> None:
+        timeout = timeout and min(timeout, self.worker_ttl + 60)
+        if pipeline is None:
+            patiently(functools.partial(super().heartbeat, timeout), self._gives_up_waiting)
+        else:
+            super().heartbeat(timeout, pipeline=pipeline)
+
+    def _gives_up_waiting(self) -> bool:
+        level = self._flag.level if self._flag else 0
+        return level >= (ShutdownFlag.COLD if self._runner else ShutdownFlag.WARM)
+
+    set_state = _outlasting_outages("set_state")
+    check_for_suspension = _outlasting_outages("check_for_suspension")
+    run_maintenance_tasks = _outlasting_outages("run_maintenance_tasks")
+    dequeue_job_and_maintain_ttl = _outlasting_outages("dequeue_job_and_maintain_ttl")
+    prepare_job_execution = _outlasting_outages("prepare_job_execution")
+
+
+class GuardedWorker(GuardedWorkerMixin, Worker):
+    """An RQ worker that supervises every job, decorated or not: `rq worker -w jobguard.rq.GuardedWorker`.
+
+    Beyond what `@guard` gives under a stock worker, it lifts RQ's default timeout, stays up through a
+    Redis outage, and settles the jobs of workers that were lost.
+    """

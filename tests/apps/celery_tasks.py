@@ -1,0 +1,40 @@
+from celery import Celery
+from kombu import Exchange, Queue
+
+from jobguard.celery import GuardedTask
+from tests.apps import jobs
+
+
+def make_app(settings):
+    settings = dict(settings)
+    app = Celery("tests", set_as_current=False)
+    if queue_type := settings.pop("queue_type", None):
+        name = settings["task_default_queue"]
+        arguments = {"x-queue-type": queue_type}
+        settings["task_queues"] = [Queue(name, Exchange(name), routing_key=name, queue_arguments=arguments)]
+    app.conf.update({"broker_connection_retry_on_startup": True, **settings})
+
+    def run(name, *args):
+        return getattr(jobs, name)(*args)
+
+    app.task(run, name="guarded", base=GuardedTask, on_end=jobs.on_end, shared=False)
+    app.task(run, name="plain", shared=False)
+
+    class Subclassed(GuardedTask):
+        name = "declared"
+        max_memory = "100MiB"
+        retry_on = {"crashed": 1}  # noqa: RUF012
+
+        def run(self, name, *args):
+            return run(name, *args)
+
+        def on_end(self, record):
+            jobs.note("method", [self.name, record.state])
+
+    app.register_task(Subclassed)
+
+    @app.task(name="errback", shared=False)
+    def errback(request, error, traceback):
+        jobs.note("errback", type(error).__name__)
+
+    return app

@@ -1,0 +1,202 @@
+"""What the test jobs do, on any queue. They talk to the test through files in the worker's folder.
+
+Every hog and loop here is bounded, so that a broken limit fails a test and harms nothing else.
+"""
+
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import jobguard
+
+MIB = 1 << 20
+LONGEST = 150
+
+
+def note(name, value=None):
+    with open(f"{name}.notes", "a") as file:
+        file.write(json.dumps(value) + "\n")
+
+
+def on_end(record):
+    note("on_end", {"id": record.id, "state": record.state, "reason": record.reason, "pid": os.getpid()})
+    if os.path.exists("hook-raises"):
+        raise RuntimeError("the hook is broken")
+    if os.path.exists("hook-hangs"):
+        _wait_for("hook-may-go")
+
+
+def _wait_for(name, or_until=lambda: False):
+    deadline = time.monotonic() + LONGEST
+    while not os.path.exists(name) and not or_until() and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+def started():
+    attempt = jobguard.current_attempt()
+    note("started", {"pid": os.getpid(), "parent": os.getppid(), "attempt": attempt and attempt.number})
+
+
+def echo(value=None):
+    started()
+    return value
+
+
+def say(text):
+    print(f"out: {text}")
+    print(f"err: {text}", file=sys.stderr)
+    subprocess.run(["echo", f"child: {text}"], check=True)
+
+
+def hold(name="go"):
+    """Runs until it is released, and never asks whether to stop."""
+    print("holding")
+    jobguard.progress(7, total=10, loss=0.5)
+    try:
+        started()
+        _wait_for(name)
+    finally:
+        note("finally")
+    return "released"
+
+
+def cooperate(name="go", checkpoint_waits_for=None):
+    jobguard.should_stop()
+    jobguard.progress(3, total=10)
+    started()
+    _wait_for(name, jobguard.should_stop)
+    if jobguard.should_stop():
+        note("told", time.time())
+        if checkpoint_waits_for:
+            _wait_for(checkpoint_waits_for)
+        note("checkpoint")
+    return "returned"
+
+
+def ignore_sigterm():
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    started()
+    _wait_for("go")
+
+
+def stick_in_c():
+    started()
+    libc = ctypes.PyDLL(None)  # which keeps the GIL
+    mutex = ctypes.create_string_buffer(64)
+    libc.pthread_mutex_lock(mutex)
+    libc.pthread_mutex_timedlock(mutex, (ctypes.c_long * 2)(int(time.time()) + LONGEST, 0))
+
+
+def start_subprocesses():
+    sleep = ["sleep", str(LONGEST)]
+    stubborn = subprocess.Popen(["sh", "-c", f"trap '' TERM; echo; exec sleep {LONGEST}"], stdout=subprocess.PIPE)
+    stubborn.stdout.readline()
+    daemon = subprocess.run(["sh", "-c", f"setsid sleep {LONGEST} >/dev/null 2>&1 & echo $!"], capture_output=True)
+    pids = [subprocess.Popen(sleep).pid, subprocess.Popen(sleep, start_new_session=True).pid, stubborn.pid]
+    note("subprocesses", [*pids, int(daemon.stdout)])
+
+
+def hold_with_subprocesses():
+    start_subprocesses()
+    return hold()
+
+
+def cooperate_with_subprocesses():
+    start_subprocesses()
+    return cooperate()
+
+
+def hog(mebibytes=1024, after=None):
+    started()
+    if after:
+        _wait_for(after)
+    kept = []
+    for _ in range(mebibytes // 4):
+        kept.append(b"x" * (4 * MIB))
+    _wait_for("go")
+
+
+def segfault():
+    started()
+    ctypes.string_at(0)
+
+
+def exit_silently():
+    started()
+    os._exit(0)
+
+
+def call_exit(code):
+    sys.exit(code)
+
+
+class PickyError(Exception):
+    def __init__(self, epoch, loss):
+        super().__init__(f"diverged at epoch {epoch}")
+        self.loss, self.lock = loss, threading.Lock()
+
+
+def fail(text="bad batch"):
+    started()
+    raise ValueError(text)
+
+
+def fail_pickily():
+    raise PickyError(3, 1e9)
+
+
+def fail_with_local_class():
+    class LocalError(Exception):
+        pass
+
+    raise LocalError("only the job knows me")
+
+
+def return_lock():
+    return threading.Lock()
+
+
+class Unloadable:
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+def return_unloadable():
+    return Unloadable()
+
+
+def return_large(mebibytes):
+    return "x" * (mebibytes * MIB)
+
+
+def fail_until_attempt(number, how="fail"):
+    attempt = jobguard.current_attempt()
+    if attempt.number < number:
+        jobguard.progress(attempt.number * 10)
+        globals()[how]()
+    started()
+    return {"number": attempt.number, "previous": [attempt.previous.state, attempt.previous.progress.step]}
+
+
+def kill_worker():
+    """Takes down every process above it, as a job that exhausts its container does."""
+    import psutil
+
+    started()
+    ours = [process for process in psutil.Process().parents() if "TEST_PROGRAM_MARK" in process.environ()]
+    for signum in (signal.SIGSTOP, signal.SIGKILL):
+        for process in reversed(ours):
+            process.send_signal(signum)
+    _wait_for("never")
+
+
+def call(path, *args):
+    """Run a function of another test application."""
+    import pkgutil
+
+    return pkgutil.resolve_name(path)(*args)

@@ -1,0 +1,34 @@
+import importlib
+import os
+
+from jobguard.rq import guard
+from tests.apps import jobs
+
+for module in filter(None, os.environ.get("TEST_PRELOAD", "").split(",")):
+    importlib.import_module(module)
+
+
+def plain(name, *args):
+    return getattr(jobs, name)(*args)
+
+
+@guard(on_end=jobs.on_end)
+def guarded(name, *args):
+    return plain(name, *args)
+
+
+@guard(max_memory="100MiB", retry_on={"crashed": 1})
+def declared(name, *args):
+    return plain(name, *args)
+
+
+def on_success(job, connection, result):
+    jobs.note("callback", ["success", result])
+
+
+def on_failure(job, connection, kind, error, traceback):
+    jobs.note("callback", ["failure", kind.__name__])
+
+
+def on_stopped(job, connection):
+    jobs.note("callback", ["stopped"])

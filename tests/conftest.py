@@ -1,0 +1,61 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from devtools.servers import RedisServer, skip_if_unavailable
+from tests.support.rigs import RIGS
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _no_outside_settings(monkeypatch):
+    for name in os.environ:
+        if name.startswith("JOBGUARD_"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def server(tmp_path):
+    """A Redis of this test's own, which keeps its data over a clean restart."""
+    with skip_if_unavailable(), RedisServer(tmp_path, persistent=True) as running:
+        yield running
+
+
+@pytest.fixture
+def make_rig(tmp_path, server):
+    made = []
+
+    def make(kind, on=None, **settings):
+        folder = tmp_path / f"rig-{len(made)}"
+        folder.mkdir()
+        made.append(RIGS[kind](folder, on or server, **settings))
+        return made[-1]
+
+    yield make
+    for one in made:
+        one.close()
+
+
+@pytest.fixture(params=["celery", "rq", "rq-stock"])
+def rig(request, make_rig):
+    """Each way to run a guarded job."""
+    return make_rig(request.param)
+
+
+@pytest.fixture(params=["celery", "rq"])
+def full_rig(request, make_rig):
+    """The workers that jobguard is part of, and that settle for others."""
+    return make_rig(request.param)
+
+
+@pytest.fixture
+def celery_rig(make_rig):
+    return make_rig("celery")
+
+
+@pytest.fixture(params=["rq", "rq-stock"])
+def rq_rig(request, make_rig):
+    return make_rig(request.param)

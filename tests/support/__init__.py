@@ -1,0 +1,1 @@
+"""Real workers, and the means to drive them."""

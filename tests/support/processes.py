@@ -1,0 +1,108 @@
+"""Programs that a test starts, and everything that they start in turn."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import psutil
+
+from jobguard._process import cgroup, container
+from tests.support.waiting import is_alive, until
+
+ROOT = Path(__file__).parents[2]
+_MARK = "TEST_PROGRAM_MARK"
+
+
+def clean_environment(**extra):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("JOBGUARD_", "CELERY_"))}
+    return {**inherited, "PYTHONPATH": str(ROOT), "C_FORCE_ROOT": "1", **{k: str(v) for k, v in extra.items()}}
+
+
+def script(name):
+    """A console script of the environment that runs the tests."""
+    return str(Path(sys.executable).parent / name)
+
+
+class Program:
+    """A process with a log. A mark in its environment finds the descendants that have left its tree."""
+
+    def __init__(self, command, log_path, *, cwd=None, env=None):
+        self._mark = uuid.uuid4().hex
+        self.log_path = Path(log_path)
+        with open(log_path, "ab") as log:
+            self.process = subprocess.Popen(
+                [str(word) for word in command],
+                env=clean_environment(**{**(env or {}), _MARK: self._mark}),
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        self.pid = self.process.pid
+
+    @property
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+    @property
+    def running(self):
+        return self.process.poll() is None
+
+    def logged(self, text):
+        def found():
+            running, log = self.running, self.log
+            assert running or text in log, f"the program ended before it logged {text!r}:\n{log}"
+            return text in log
+
+        until(found, f"{text!r} in {self.log_path}")
+
+    def family(self):
+        """The program, and each live process that it started."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get(_MARK) == self._mark and is_alive(process.pid):
+                    found.append(process)
+        return found
+
+    def signal(self, signum):
+        self.process.send_signal(signum)
+
+    def signal_all(self, signum):
+        for process in self.family():
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(signum)
+
+    def freeze(self):
+        """As `docker pause` does."""
+        while any(_status(process) not in (psutil.STATUS_STOPPED, None) for process in self.family()):
+            self.signal_all(signal.SIGSTOP)
+
+    def thaw(self):
+        self.signal_all(signal.SIGCONT)
+
+    def kill_all(self):
+        """As `docker kill` does: no process lives to see another die."""
+        self.signal_all(signal.SIGSTOP)
+        self.signal_all(signal.SIGSTOP)
+        until(lambda: self.signal_all(signal.SIGKILL) or not self.family(), "the program to be gone")
+        self.process.wait()
+        if place := container.locate():
+            with contextlib.suppress(OSError):
+                cgroup.sweep(place, older_than=0)
+
+    def wait(self):
+        until(lambda: not self.running, f"the end of {self.process.args}")
+        return self.process.returncode
+
+
+def _status(process):
+    try:
+        return process.status()
+    except psutil.Error:
+        return None

@@ -1,0 +1,163 @@
+"""One way to drive either queue: start real workers, submit the jobs of `tests.apps.jobs`, read both records."""
+
+import json
+import uuid
+from datetime import timedelta
+
+import redis
+import rq
+
+import jobguard
+from tests.apps import celery_tasks, rq_jobs
+from tests.support.processes import Program, script
+from tests.support.waiting import PATIENCE, until
+
+
+class Rig:
+    kind = None
+
+    def __init__(self, folder, server):
+        self.folder, self.server = folder, server
+        self.client = jobguard.Client(server.url)
+        self.programs = []
+        self.env = {"JOBGUARD_RETRY_BACKOFF": "0.1"}
+
+    def close(self):
+        for program in self.programs:
+            program.kill_all()
+            print(f"--- {program.process.args}\n{program.log[-12000:]}")
+
+    def run(self, command, **env):
+        log = self.folder / f"program-{len(self.programs)}.log"
+        self.programs.append(Program(command, log, cwd=self.folder, env={**self.env, **env}))
+        return self.programs[-1]
+
+    def lines(self, name):
+        """What jobs have written with `jobs.note`."""
+        path = self.folder / f"{name}.notes"
+        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+    def noted(self, name, count=1):
+        until(lambda: len(self.lines(name)) >= count, f"{count} of the note {name!r}")
+        return self.lines(name)[count - 1]
+
+    def release(self, name="go"):
+        """Let the jobs that wait in `jobs.hold` go on."""
+        (self.folder / name).touch()
+
+    def wait(self, job_id):
+        return self.client.wait(job_id, timeout=PATIENCE)
+
+    def reached(self, job_id, condition):
+        """The record, once it meets the condition."""
+        return until(lambda: condition(record := self.client.get(job_id)) and record, "the record to change")
+
+    def settled(self, job_id):
+        """The queue's own status, once that is final: "ok", "failed" or "stopped"."""
+        return until(lambda: self.FINAL.get(self.status(job_id)), f"the queue to settle {job_id}")
+
+
+class CeleryRig(Rig):
+    kind = "celery"
+    FINAL = {"SUCCESS": "ok", "FAILURE": "failed", "REVOKED": "stopped"}  # noqa: RUF012
+
+    def __init__(self, folder, server, **settings):
+        super().__init__(folder, server)
+        self.queue = f"queue-{uuid.uuid4().hex[:8]}"
+        self.settings = {"broker_url": server.url, "result_backend": server.url, "task_default_queue": self.queue}
+        self.configure(**settings)
+
+    def configure(self, **settings):
+        self.settings.update(settings)
+        self.app = celery_tasks.make_app(self.settings)
+
+    def close(self):
+        super().close()
+        self.app.close()
+
+    def start_worker(self, *flags, pool="prefork", concurrency=1, settings=None, wait=True, **env):
+        name = f"worker-{len(self.programs)}-{self.queue}@test"
+        command = [script("celery"), "-A", "tests.apps.celery_worker", "worker", "-l", "info", "-n", name]
+        command += ["--without-mingle", "--without-gossip", "-P", pool, "-c", concurrency, *flags]
+        worker = self.run(command, TEST_CELERY_SETTINGS=json.dumps({**self.settings, **(settings or {})}), **env)
+        worker.name = name
+        if wait:
+            worker.logged(" ready.")
+        return worker
+
+    def signature(self, job, *args, task="guarded", **options):
+        signature = self.app.tasks[task].si(job.__name__, *args)
+        return signature.set(headers={"jobguard": options}) if options else signature
+
+    def submit(self, job, *args, job_id=None, delay=None, task="guarded", **options):
+        return self.signature(job, *args, task=task, **options).apply_async(task_id=job_id, countdown=delay).id
+
+    def _meta(self, job_id):
+        return self.app.backend.get_task_meta(job_id, cache=False)
+
+    def status(self, job_id):
+        return self._meta(job_id)["status"]
+
+    def result(self, job_id):
+        assert self.settled(job_id) == "ok"
+        return self._meta(job_id)["result"]
+
+    def failure(self, job_id):
+        """The stored exception and traceback, as text."""
+        self.settled(job_id)
+        meta = self._meta(job_id)
+        return f"{type(meta['result']).__name__}: {meta['result']}\n{meta['traceback']}"
+
+    def start_watcher(self, **env):
+        command = [script("jobguard"), "watch", "-A", "tests.apps.celery_worker"]
+        return self.run(command, TEST_CELERY_SETTINGS=json.dumps(self.settings), **env)
+
+
+class RqRig(Rig):
+    kind = "rq"
+    worker_class = "jobguard.rq.GuardedWorker"
+    FINAL = {"finished": "ok", "failed": "failed", "stopped": "stopped", "canceled": "stopped"}  # noqa: RUF012
+
+    def __init__(self, folder, server):
+        super().__init__(folder, server)
+        self.connection = redis.Redis.from_url(server.url)
+        self.queue = rq.Queue(connection=self.connection)
+
+    def start_worker(self, *flags, url=None, worker_class=None, wait=True, **env):
+        command = [script("rq"), "worker", "-u", url or self.server.url, "-w", worker_class or self.worker_class]
+        worker = self.run([*command, *flags], **env)
+        if wait:
+            worker.logged("Listening on")
+        return worker
+
+    def submit(self, job, *args, job_id=None, delay=None, task="guarded", enqueue=None, **options):
+        keywords = {"job_id": job_id, "job_timeout": -1, "meta": {"jobguard_options": options}, **(enqueue or {})}
+        function = getattr(rq_jobs, task)
+        if delay:
+            return self.queue.enqueue_in(timedelta(seconds=delay), function, job.__name__, *args, **keywords).id
+        return self.queue.enqueue(function, job.__name__, *args, **keywords).id
+
+    def job(self, job_id):
+        return rq.job.Job.fetch(job_id, connection=self.connection)
+
+    def status(self, job_id):
+        return (self.connection.hget(f"rq:job:{job_id}", "status") or b"").decode()
+
+    def result(self, job_id):
+        assert self.settled(job_id) == "ok"
+        return self.job(job_id).return_value()
+
+    def failure(self, job_id):
+        self.settled(job_id)
+        return self.job(job_id).latest_result().exc_string
+
+    def start_watcher(self, **env):
+        return self.run([script("jobguard"), "watch"], JOBGUARD_REDIS_URL=self.server.url, **env)
+
+
+class StockRqRig(RqRig):
+    kind = "rq-stock"
+    worker_class = "rq.Worker"
+
+
+RIGS = {rig.kind: rig for rig in (CeleryRig, RqRig, StockRqRig)}

@@ -1,0 +1,134 @@
+"""What happens to a job that runs away, crashes, hangs, or loses its worker."""
+
+import os
+import signal
+
+import pytest
+
+from tests.apps import jobs
+from tests.support.waiting import is_alive, until
+
+pytestmark = pytest.mark.core
+
+
+def test_runaway_memory_ends_as_oom_after_one_run(rig):
+    rig.start_worker(**{"settings": {"task_acks_late": True}} if rig.kind == "celery" else {})
+
+    record = rig.wait(rig.submit(jobs.hog, max_memory="150MiB"))
+
+    assert (record.state, record.reason) == ("oom", "limit")
+    assert "150 MiB" in record.message
+    assert record.peak_memory >= 150 * jobs.MIB
+    assert f"oom: {record.message}" in rig.failure(record.id)
+    assert rig.settled(record.id) == "failed"
+    assert rig.result(rig.submit(jobs.say, "next")) is None
+    assert len(rig.lines("started")) == 1
+
+
+def test_a_segfault_ends_as_crashed_with_the_stack(rig):
+    rig.start_worker()
+
+    record = rig.wait(rig.submit(jobs.segfault))
+
+    assert (record.state, record.reason) == ("crashed", "segfault")
+    assert "in segfault" in record.stack
+    assert record.attempts[0].evidence.signal == "SIGSEGV"
+    assert "crashed: " in rig.failure(record.id)
+
+
+def test_an_exit_in_mid_job_ends_as_crashed(rig):
+    rig.start_worker()
+
+    record = rig.wait(rig.submit(jobs.exit_silently))
+
+    assert (record.state, record.reason) == ("crashed", "no-result")
+    assert rig.settled(record.id) == "failed"
+
+
+def test_a_job_stuck_in_c_times_out_with_its_stack(rig):
+    rig.start_worker()
+
+    record = rig.wait(rig.submit(jobs.stick_in_c, max_runtime=2, grace=0.5))
+
+    assert (record.state, record.reason, record.forced) == ("timeout", "runtime", True)
+    assert "in stick_in_c" in record.stack
+    assert (record.attempts[0].ended_at - record.attempts[0].started_at).total_seconds() >= 2.5
+    assert "timeout: Ran past its max_runtime of 2 s." in rig.failure(record.id)
+
+
+def test_a_job_that_returns_after_its_time_is_up_has_still_timed_out(rig):
+    rig.start_worker()
+
+    record = rig.wait(rig.submit(jobs.cooperate, max_runtime=2))
+
+    assert (record.state, record.forced) == ("timeout", False)
+    assert rig.lines("checkpoint")
+    assert rig.settled(record.id) == "failed"
+
+
+def test_a_hung_job_stalls_with_its_stack(rig):
+    rig.start_worker()
+
+    record = rig.wait(rig.submit(jobs.hold, stall_timeout=2))
+
+    assert (record.state, record.reason) == ("timeout", "stalled")
+    assert "in hold" in record.stack
+
+
+def test_killing_the_worker_alone_tells_the_job_and_clears_its_tree(rig):
+    worker = rig.start_worker()
+    job_id = rig.submit(jobs.cooperate_with_subprocesses)
+    pids = [rig.noted("started")["pid"], *rig.noted("subprocesses")]
+
+    worker.signal(signal.SIGKILL)
+    record = rig.wait(job_id)
+
+    assert (record.state, record.reason) == ("aborted", "worker-lost")
+    assert "stopped by itself" in record.message
+    assert rig.lines("checkpoint")
+    assert not any(map(is_alive, pids))
+    assert "aborted: " in rig.failure(job_id)
+    assert rig.noted("on_end")["state"] == "aborted"
+    until(lambda: not worker.family(), "the guardian to go")
+
+
+def test_a_job_that_outlives_its_worker_is_not_taken_for_gone_while_it_checkpoints(full_rig):
+    rig = full_rig
+    worker = rig.start_worker()
+    job_id = rig.submit(jobs.cooperate, "go", "saved", grace=120)
+    witness = rig.start_worker(wait=False) if rig.noted("started") else None
+    witness_id = rig.submit(jobs.hold)
+    rig.noted("started", 2)
+
+    worker.signal(signal.SIGKILL)
+    rig.noted("told")
+    witness.kill_all()  # its job is the clock: by the time that it is found lost, ours would have been
+    assert rig.wait(witness_id).state == "aborted"
+
+    record = rig.client.get(job_id)
+    assert (record.state, record.unresponsive) == ("stopping", False)
+    rig.release("saved")
+    assert rig.wait(job_id).state == "aborted"
+
+
+def test_killing_the_guardian_still_settles_the_record_and_clears_the_tree(rig):
+    rig.start_worker(JOBGUARD_CGROUPS="off")
+    job_id = rig.submit(jobs.hold_with_subprocesses)
+    started = rig.noted("started")
+
+    os.kill(started["parent"], signal.SIGKILL)
+    record = rig.wait(job_id)
+
+    assert (record.state, record.reason) == ("aborted", "guardian-lost")
+    assert not any(map(is_alive, [started["pid"], *rig.noted("subprocesses")]))
+    assert rig.settled(job_id) == "failed"
+    assert rig.result(rig.submit(jobs.echo, 1)) == 1
+
+
+def test_what_a_job_leaves_running_is_gone_when_its_success_is_recorded(rig):
+    rig.start_worker()
+
+    record = rig.wait(rig.submit(jobs.start_subprocesses))
+
+    assert (record.state, record.forced) == ("succeeded", False)
+    assert not any(map(is_alive, rig.noted("subprocesses")))
