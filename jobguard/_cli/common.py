@@ -1,0 +1,61 @@
+"""What the commands share: the exit codes, the options, and the way that they report."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any, TypeVar
+
+import click
+
+from jobguard._model.errors import ConfigError, JobguardError, JobNotFound, StoreUnavailable
+from jobguard._model.text import one_line
+from jobguard._model.units import unquote
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Exit(IntEnum):
+    OK = 0
+    PROBLEM = 1
+    USAGE = 2
+    NOT_FOUND = 3
+    NO_REDIS = 4
+    STILL_RUNNING = 5
+    INTERRUPTED = 130
+    CLOSED_PIPE = 141
+
+
+def exit_for(error: JobguardError) -> Exit:
+    codes = {ConfigError: Exit.USAGE, JobNotFound: Exit.NOT_FOUND, StoreUnavailable: Exit.NO_REDIS}
+    return next((code for kind, code in codes.items() if isinstance(error, kind)), Exit.PROBLEM)
+
+
+def complain(text: str) -> None:
+    """One line on stderr."""
+    with contextlib.suppress(OSError):
+        click.echo(f"jobguard: {one_line(text, 2000)}", err=True)
+
+
+def print_json(value: object) -> None:
+    """It is all ASCII, so that nothing in a job's text can act on a terminal."""
+    click.echo(json.dumps(value, indent=2))
+
+
+def _redis_url(ctx: click.Context, parameter: click.Parameter, given: str | None) -> str | None:
+    # The flag may also stand before the command's name.
+    before = ctx.parent and ctx.parent.params.get("redis_url")
+    return given or before or unquote(os.environ.get("JOBGUARD_REDIS_URL", "")) or None
+
+
+def redis_option(command: F) -> F:
+    """Pass `redis_url`: the flag, else JOBGUARD_REDIS_URL, else None."""
+    text = "The Redis that holds the records. Default: JOBGUARD_REDIS_URL."
+    return click.option("--redis-url", "-u", metavar="URL", callback=_redis_url, help=text)(command)
+
+
+def json_option(command: F) -> F:
+    return click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")(command)
