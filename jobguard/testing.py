@@ -1,0 +1,158 @@
+"""Unit-test a job's stop and resume code, with no Redis and no worker."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import mmap
+import os
+import threading
+from collections.abc import Callable, Mapping
+from types import TracebackType
+from typing import Any
+
+from jobguard import _inside, _page
+from jobguard._model.errors import ConfigError, StopRequested
+from jobguard._model.records import Progress
+from jobguard._model.states import RETRIABLE, State
+
+__all__ = ["FakeAttempt"]
+
+
+class FakeAttempt:
+    """Inside its `with` block the process behaves as an attempt at a job.
+
+        with FakeAttempt(stop_after=3) as first:
+            train()
+        with FakeAttempt(previous_progress=first.reports[-1]):
+            train()
+
+    `stop_after` tells the job to stop once it has made that many progress reports. A job that then
+    reports again, and has never called `should_stop()`, gets the `StopRequested` that a signal would
+    have raised in it. As in a real job, that exception goes no further than the block.
+
+    Any `previous_*` argument, or a `number` above 1, makes this a retry, by default after "aborted".
+    `previous_progress` is an earlier report, or the keywords of `progress()` as a mapping.
+
+    No limit is enforced. Child processes hear the stop, but only their last report is recorded.
+    """
+
+    reports: list[Progress]
+    """The job's calls of `progress()`, with the values that its record would show."""
+
+    def __init__(
+        self,
+        *,
+        stop_after: int | None = None,
+        job_id: str = "fake-job",
+        number: int | None = None,
+        previous_state: str | None = None,
+        previous_reason: str | None = None,
+        previous_progress: Progress | Mapping[str, Any] | None = None,
+    ) -> None:
+        if stop_after is not None and stop_after < 0:
+            raise ConfigError(f"stop_after={stop_after!r} is negative. A valid example is stop_after=3.")
+        first = 1 if (previous_state, previous_reason, previous_progress) == (None, None, None) else 2
+        number = first if number is None else number
+        if number < first:
+            raise ConfigError(f"number={number!r} is too low: attempts count from 1, and the first has no previous.")
+        previous = _previous(number - 1, previous_state, previous_reason, previous_progress) if number > 1 else None
+        self.reports = []
+        self._attempt = json.dumps({"job_id": job_id, "number": number, "previous": previous}).encode()
+        self._stop_after = stop_after
+        self._page: mmap.mmap | None = None
+
+    def stop(self) -> None:
+        """Tell the job to stop now. It may be called from any thread."""
+        if (page := self._page) is None:
+            raise RuntimeError("stop() works inside the `with` block. To begin stopped, pass stop_after=0.")
+        page[_page.STOP] = _page.STOP_PLAIN
+
+    def __enter__(self) -> FakeAttempt:
+        if self._page is not None:
+            raise RuntimeError("This FakeAttempt is in use already. Make one for each `with` block.")
+        with contextlib.ExitStack() as undo:
+            page, address = _create_page(undo)
+            _page.write(page, _page.ATTEMPT, self._attempt)
+            undo.callback(_set_address, _set_address(address))
+            undo.callback(_inside.enter, _inside.enter(page))
+            self._undo = undo.pop_all()
+        page.on_report = self._on_report
+        self._page, self.reports = page, []
+        self._to_interrupt: tuple[int, int] | None = (os.getpid(), threading.get_ident())
+        if self._stop_after == 0:
+            self.stop()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool:
+        page, self._page = self._page, None
+        assert page is not None
+        self._undo.close()
+        # Compared as text, since a NaN loss differs from itself.
+        if (last := _last_report(page)) and repr([last]) != repr(self.reports[-1:]):
+            self.reports.append(last)
+        return isinstance(error, StopRequested) and bool(page[_page.STOP])
+
+    def _on_report(self, page: mmap.mmap) -> None:
+        if report := _last_report(page):
+            self.reports.append(report)
+        if not page[_page.STOP]:
+            if self._stop_after is not None and len(self.reports) >= self._stop_after:
+                page[_page.STOP] = _page.STOP_PLAIN
+        elif not page[_page.COOPERATIVE] and self._to_interrupt == (os.getpid(), threading.get_ident()):
+            self._to_interrupt = None  # a real job is interrupted once too, so that its `finally` blocks finish
+            raise StopRequested
+
+
+class _WatchedPage(mmap.mmap):
+    """A guardian samples the reports. A test needs each one, and at the moment that it is made."""
+
+    on_report: Callable[[mmap.mmap], None] | None = None
+
+    def __setitem__(self, where: Any, value: Any) -> None:
+        super().__setitem__(where, value)
+        if self.on_report and isinstance(where, slice) and where.start == _page.PROGRESS.offset:
+            self.on_report(self)
+
+
+def _create_page(undo: contextlib.ExitStack) -> tuple[_WatchedPage, str]:
+    control = _page.create(os.urandom(12).hex())
+    path = control.address.partition(":")[2]
+    if control.path_to_remove:
+        undo.callback(os.unlink, path)
+    else:  # the path names a descriptor, which a guardian leaves for its exit to close
+        undo.callback(os.close, int(os.path.basename(path)))
+    with control.page, open(path, "r+b") as file:
+        return _WatchedPage(file.fileno(), len(control.page)), control.address
+
+
+def _set_address(address: str | None) -> str | None:
+    before = os.environ.pop(_page.VARIABLE, None)
+    if address is not None:
+        os.environ[_page.VARIABLE] = address
+    return before
+
+
+def _last_report(page: mmap.mmap) -> Progress | None:
+    stored = _page.read(page, _page.PROGRESS)
+    return Progress(**json.loads(stored)) if stored else None
+
+
+def _previous(
+    number: int, state: str | None, reason: str | None, progress: Progress | Mapping[str, Any] | None
+) -> dict[str, Any]:
+    state = State.ABORTED if state is None else state
+    if state not in RETRIABLE:
+        raise ConfigError(f"previous_state={state!r} is never retried. Use one of {', '.join(RETRIABLE)}.")
+    if isinstance(progress, Mapping):
+        if "step" not in progress:
+            raise ConfigError(
+                f'previous_progress={progress!r} has no step. A valid example is {{"step": 3, "checkpoint": "3.pt"}}.'
+            )
+        # Through a real report, so that a path or a tensor comes back as the job would get it.
+        with FakeAttempt() as earlier:
+            _inside.progress(**progress)
+        progress = earlier.reports[-1]
+    return {"number": number, "state": state, "reason": reason, "progress": progress and vars(progress)}
