@@ -1,0 +1,1 @@
+"""A small Celery application that trains models under jobguard, and keeps a job table of its own."""

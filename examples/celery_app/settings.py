@@ -1,0 +1,12 @@
+"""Where the servers and the files are."""
+
+import os
+from pathlib import Path
+
+if not (REDIS_URL := os.environ.get("REDIS_URL", "")):
+    raise SystemExit("Set REDIS_URL to the address of your Redis, such as redis://localhost:6379/0.")
+
+BROKER_URL = os.environ.get("BROKER_URL") or REDIS_URL
+
+# A retry or an on_end hook may run on any worker, so all of them have to see this folder.
+DATA_DIR = Path(os.environ.get("DATA_DIR", "data")).resolve()

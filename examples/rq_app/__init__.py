@@ -1,0 +1,1 @@
+"""A small RQ application that trains models under jobguard."""
