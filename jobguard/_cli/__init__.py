@@ -59,7 +59,7 @@ class _Commands(click.Group):
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes once more as it exits
             sys.exit(Exit.CLOSED_PIPE)
 
-    def main(self, *args: Any, **kwargs: Any) -> NoReturn:  # type: ignore[override]
+    def main(self, *args: Any, **kwargs: Any) -> NoReturn:
         if sys.stdout is None:  # it was closed by whoever started us
             sys.stdout = open(os.devnull, "w")  # noqa: SIM115
         if hasattr(sys.stdout, "reconfigure"):

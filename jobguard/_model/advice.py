@@ -9,6 +9,9 @@ from jobguard._model.states import State
 from jobguard._model.text import one_line
 from jobguard._model.units import format_size
 
+TERMINAL = "the terminal"
+"""The sender of Ctrl-C, and of the hang-up when a window closes."""
+
 _NATIVE = "The fault is in compiled code, such as an extension module or a driver."
 _RESUME = 'save a checkpoint when jobguard.should_stop() turns true, and set retry_on={"aborted": 3}'
 
@@ -48,6 +51,7 @@ _BY_REASON = {
         "or a dashboard. jobguard.cancel() does the same, and records who and why.",
     },
     State.ABORTED: {
+        "closed-pipe": "Send the command's output to a file, or to a reader that takes all of it.",
         "worker-shutdown": f"To ride out deployments, {_RESUME}. To let jobs finish instead, set "
         'on_shutdown="finish" and give the worker a longer stop grace.',
         "guardian-lost": "Look for what kills the worker's helper processes, such as a clean-up script that "
@@ -103,13 +107,15 @@ def _after(state: State, reason: str | None, last: Attempt) -> str | None:
         return forced + "give it a longer grace." if seen.forced else None
     if seen.exit_code in (126, 127):
         return "A program was not found, or can't be executed. Check its name, the PATH and its permissions."
+    if not seen.output.strip():
+        return "It printed nothing. Look up what its exit status means, or run it again with more logging."
     return "Read the end of both streams: the real error is often in stdout, while stderr holds only a warning."
 
 
 def _roomier(size: int) -> str:
     """Half as much again, as a round value for an option."""
     wanted = size * 1.5
-    return f"{math.ceil(wanted / 2**30)}GiB" if wanted > 2**30 else f"{math.ceil(wanted / 2**24) * 16}MiB"
+    return f"{math.ceil(wanted / 2**30)}GiB" if wanted > 2**31 else f"{math.ceil(wanted / 2**20 / 10) * 10}MiB"
 
 
 def _after_oom(reason: str | None, seen: Evidence) -> str:
@@ -155,7 +161,9 @@ def _after_timeout(last: Attempt) -> str:
     return f"Raise {limit}, unless the stack or the last output shows that the job was stuck."
 
 
-def _after_signal(last: Attempt) -> str:
+def _after_signal(last: Attempt) -> str | None:
+    if last.evidence.sender == TERMINAL:
+        return "To outlive the terminal, start it under nohup or tmux." if "SIGHUP" in last.message else None
     if last.evidence.sender:
         return f"Find out why {one_line(last.evidence.sender, 200)} sent the signal."
     kernel = " `dmesg -T` there shows whether the kernel did." if last.evidence.certainty == "probable" else ""

@@ -9,13 +9,11 @@ import math
 from collections.abc import Iterator
 from datetime import datetime
 
-from jobguard._model.advice import next_step
+from jobguard._model.advice import next_step as next_step
 from jobguard._model.records import Attempt, Evidence, JobRecord, Progress
 from jobguard._model.states import State
 from jobguard._model.text import one_line, printable
 from jobguard._model.units import format_duration, format_size
-
-__all__ = ["as_text", "comparison", "evidence", "next_step"]
 
 _ALIKE = 0.1  # figures within this share of each other count as the same
 _LINES_IN_TEXT = 15
@@ -129,7 +127,7 @@ def attempt_line(attempt: Attempt) -> str:
     parts = [
         status(attempt) + (f" on {one_line(attempt.host, 60)}" if attempt.host else ""),
         None if took is None else f"after {format_duration(took)}",
-        attempt.progress and f"at step {step_text(attempt.progress)}",
+        f"at step {step_text(attempt.progress)}" if attempt.progress else None,
         None if peak is None else f"peak {format_size(peak)}",
     ]
     return ", ".join(filter(None, parts))

@@ -1,0 +1,76 @@
+"""`jobguard cancel`."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+
+import click
+
+from jobguard._cli.common import Exit, complain, json_option, print_json, redis_option
+from jobguard._client import Client, _checked_id
+from jobguard._model import explain
+from jobguard._model.options import checked, parse_option
+from jobguard._model.records import JobRecord
+from jobguard._model.text import one_line
+from jobguard._model.units import parse_duration
+
+
+@click.command()
+@click.argument("job_ids", metavar="JOB_ID...", nargs=-1, required=True)
+@click.option("--reason", "-r", metavar="TEXT", help="Why, for the record.")
+@click.option("--by", metavar="WHO", help="Who asks, for the record. Default: your user name.")
+@click.option("--grace", metavar="DURATION", help="Time until it is killed, in place of the job's own. 0 kills now.")
+@click.option("--wait", is_flag=True, help="Return only when the jobs have ended.")
+@click.option("--timeout", metavar="DURATION", help="Wait, but no longer than this.")
+@json_option
+@redis_option
+def cancel(
+    job_ids: tuple[str, ...],
+    reason: str | None,
+    by: str | None,
+    grace: str | None,
+    wait: bool,
+    timeout: str | None,
+    as_json: bool,
+    redis_url: str | None,
+) -> Exit:
+    """Stop jobs, or keep them from starting.
+
+    A job that has ended stays as it is. The request for an unknown id is kept, so that the job never
+    starts, but the exit code is then 3, since the id may be mistyped.
+
+    \b
+    Example:
+      jobguard cancel nightly-42 --reason "wrong dataset" --wait
+      jobguard cancel nightly-42 nightly-43 --grace 0
+    """
+    # All of it is checked first, so that a slip doesn't leave half of the jobs cancelled.
+    wanted = [_checked_id(job_id) for job_id in dict.fromkeys(job_ids)]
+    seconds = parse_option("grace", grace, "--grace")
+    patience = None if timeout is None else checked("--timeout", timeout, parse_duration, "2m")
+    waits = wait or patience is not None
+
+    client, records = Client(redis_url), []
+    for job_id in wanted:
+        records.append(client.cancel(job_id, reason=reason, by=by, grace=seconds))
+        if not as_json:
+            _print(records[-1])
+    deadline = patience and time.monotonic() + patience
+    for index, record in enumerate(records):
+        if waits and not record.state.terminal:
+            with contextlib.suppress(TimeoutError):
+                records[index] = client.wait(record.id, deadline and max(0, deadline - time.monotonic()))
+                if not as_json:
+                    _print(records[index])
+    if as_json:
+        print_json([record.to_dict() for record in records])
+    if waits and (late := [record.id for record in records if not record.state.terminal]):
+        complain(f"Still stopping after {timeout}: {', '.join(late)}. Cancel with --grace 0 to kill at once.")
+        return Exit.STILL_RUNNING
+    return Exit.NOT_FOUND if any(record.name is None for record in records) else Exit.OK
+
+
+def _print(record: JobRecord) -> None:
+    standing = explain.status(record) if record.cancel else f"had already ended as {explain.status(record)}"
+    click.echo(f"{record.id}: {standing}. {one_line(record.message, 2000)}")

@@ -1,0 +1,127 @@
+"""The explanation of one job, laid out to fit a screen."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+
+from rich.text import Text
+
+from jobguard._cli import chart
+from jobguard._cli.terminal import Terminal, style_of
+from jobguard._model import explain
+from jobguard._model.records import JobRecord
+from jobguard._model.states import State
+from jobguard._model.text import one_line
+
+_WIDEST_CHART = 80
+_LONGEST_LINE = 400
+_PAGE = 60  # lines, for a pipe or a log
+
+
+@dataclass(frozen=True)
+class _Room:
+    """Lines for each part that can shrink."""
+
+    chart: int
+    output: int
+    stack: int
+    attempts: int
+    gaps: bool = True
+
+
+_ROOMS = (_Room(6, 12, 14, 8), _Room(5, 8, 10, 5), _Room(4, 5, 7, 4), _Room(3, 4, 5, 3), _Room(2, 3, 4, 3, False))
+_ALL = _Room(8, sys.maxsize, sys.maxsize, sys.maxsize)
+
+
+def show(record: JobRecord, terminal: Terminal, *, full: bool = False) -> None:
+    height = terminal.height - 2 if terminal.is_terminal else _PAGE  # two are the prompts before and after
+    for room in (_ALL,) if full else _ROOMS:
+        lines = _Layout(record, terminal, room).lines()
+        if len(lines) <= height:
+            break
+    terminal.show(lines)
+
+
+class _Layout:
+    def __init__(self, record: JobRecord, terminal: Terminal, room: _Room) -> None:
+        self.record, self.terminal, self.room = record, terminal, room
+
+    def lines(self) -> list[Text]:
+        record = self.record
+        blocks = [self._cause(), self._evidence(), *self._charts(), self._attempts()]
+        for name, text in explain.last_output(record):
+            blocks.append(self._quoted(f"Last {name}", text.splitlines()[-self.room.output :]))
+        if record.stack:
+            blocks.append(self._quoted("Stack", explain.stack_lines(record.stack, self.room.stack)))
+        if step := explain.next_step(record):
+            blocks.append(self.terminal.wrapped(Text("Next step: ", "bold"), step))
+        gap = [Text()] if self.room.gaps else []
+        return [line for block in blocks if block for line in (*gap, *block)][len(gap) :]
+
+    def _cause(self) -> list[Text]:
+        record = self.record
+        status = explain.status(record), f"bold {style_of(record.state)}"
+        heading = Text.assemble(f"Job {explain.title(record)}: ", status)
+        return [heading, *self.terminal.wrapped(Text(), one_line(record.message, 2000), "bold")]
+
+    def _evidence(self) -> list[Text]:
+        lines = []
+        for label, text in explain.evidence(self.record):
+            style = "yellow" if label in ("Warning", "Worker", "on_end") else ""
+            lines += self.terminal.wrapped(Text(f"{label:<11}", "dim"), text, style)
+        return lines
+
+    def _charts(self) -> list[list[Text]]:
+        if not self.record.attempts:
+            return []
+        seen, terminal = self.record.attempts[-1].evidence, self.terminal
+        # With no limit of its own, the container's is what a job killed for memory ran into.
+        in_container = not seen.memory_limit and seen.container_limit and self.record.state == State.OOM
+        curves = [
+            (
+                "RAM, against the container's limit" if in_container else "RAM",
+                seen.memory_curve,
+                seen.container_limit if in_container else seen.memory_limit,
+            ),
+            ("GPU memory", seen.gpu_memory_curve, seen.gpu_memory_limit),
+        ]
+        width = min(terminal.width, _WIDEST_CHART)
+        return [
+            [
+                Text(name, "bold"),
+                *chart.draw(curve, limit, width=width, rows=self.room.chart, ascii_only=terminal.ascii_only),
+            ]
+            for name, curve, limit in curves
+            # A command that fails at once has a sample or two, which make no curve.
+            if curve and (curve[-1][0] >= 0.25 or self.record.state == State.OOM or (limit and len(curve) > 2))
+        ]
+
+    def _attempts(self) -> list[Text]:
+        attempts, terminal = self.record.attempts, self.terminal
+        if len(attempts) < 2:
+            return []
+        lines = [Text("Attempts", "bold")]
+        for attempt in attempts[-self.room.attempts :]:
+            lines += terminal.wrapped(Text(f"{attempt.number:>3}  ", "dim"), explain.attempt_line(attempt))
+        for remark in explain.comparison(self.record):
+            lines += terminal.wrapped(Text("  "), remark, "yellow")
+        return lines
+
+    def _quoted(self, heading: str, quoted: list[str]) -> list[Text]:
+        """The job's own lines, behind a bar so that none can pass for ours."""
+        terminal, lines = self.terminal, [Text(heading, "bold")]
+        bar = Text("  | " if terminal.ascii_only else "  \u2502 ", "dim")
+        for index, line in enumerate(quoted):
+            if self.room is _ALL:
+                lines.append(Text.assemble(bar, line))
+            elif index == len(quoted) - 1 or line.startswith('  File "'):  # their ends are what matters
+                lines += terminal.wrapped(bar, _shortened(line))
+            else:
+                lines.append(terminal.cut(Text.assemble(bar, _shortened(line))))
+        return lines
+
+
+def _shortened(line: str) -> str:
+    half = _LONGEST_LINE // 2
+    return line if len(line) <= _LONGEST_LINE else f"{line[:half]} [...] {line[-half:]}"

@@ -1,0 +1,98 @@
+"""Jobs as rows, with as many columns as the terminal has room for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from datetime import datetime, timezone
+
+from rich.text import Text
+
+from jobguard._cli.terminal import Terminal, style_of
+from jobguard._model import explain
+from jobguard._model.records import JobRecord, Progress
+from jobguard._model.text import one_line
+from jobguard._model.units import format_duration, format_size
+
+_HEADINGS = ("ID", "NAME", "QUEUE", "STATE", "REASON", "PROGRESS", "MEMORY", "RAN", "AGE")
+_FIRST_TO_GO = ("QUEUE", "RAN", "REASON", "AGE", "MEMORY")
+_SHORTEST_NAME = 12
+_BAR = 10
+_GAP = "  "
+
+
+def rows(records: Sequence[JobRecord], terminal: Terminal) -> list[Text]:
+    now = datetime.now(timezone.utc)
+    cells = [[Text(heading, "bold") for heading in _HEADINGS], *(_cells(record, now, terminal) for record in records)]
+    columns = dict(zip(_HEADINGS, zip(*cells, strict=True), strict=True))
+    widths = {heading: max(cell.cell_len for cell in column) for heading, column in columns.items()}
+    if terminal.is_terminal:
+        empty = [heading for heading, column in columns.items() if all(cell.plain == "-" for cell in column[1:])]
+        _narrow(widths, terminal.width, empty)
+    lines = []
+    for index in range(len(cells)):
+        shown = [terminal.cut(columns[heading][index], width) for heading, width in widths.items()]
+        for cell, width in zip(shown[:-1], widths.values(), strict=False):
+            cell.pad_right(width - cell.cell_len)
+        lines.append(terminal.cut(Text(_GAP).join(shown)))
+    return lines
+
+
+def _narrow(widths: dict[str, int], room: int, empty: list[str]) -> None:
+    """Give up columns until the rest fit. An id is never cut, since it is there to be copied."""
+
+    def excess() -> int:
+        return sum(widths.values()) + len(_GAP) * (len(widths) - 1) - room
+
+    spare = max(0, widths["NAME"] - _SHORTEST_NAME)
+    for heading in (*empty, *_FIRST_TO_GO):
+        if excess() > spare and heading not in ("ID", "NAME"):
+            widths.pop(heading, None)
+    widths["NAME"] = max(len("NAME"), widths["NAME"] - max(0, excess()))
+
+
+def _cells(record: JobRecord, now: datetime, terminal: Terminal) -> list[Text]:
+    last = record.attempts[-1] if record.attempts else None
+    ran = ((last.ended_at or now) - last.started_at).total_seconds() if last and last.started_at else None
+    state = Text("unresponsive", "bold yellow") if record.unresponsive else Text(record.state, style_of(record.state))
+    return [
+        Text(one_line(record.id, 512)),
+        Text(one_line(record.name or "-", 200)),
+        Text(one_line(record.queue or "-", 40)),
+        state,
+        Text(one_line(record.reason or "-", 40)),
+        _progress(record.progress, terminal, live=not record.state.terminal),
+        Text(_memory(record)),
+        Text("-" if ran is None else format_duration(max(0, ran))),
+        Text(_age((now - record.created_at).total_seconds()) if record.created_at else "-"),
+    ]
+
+
+def _progress(progress: Progress | None, terminal: Terminal, *, live: bool) -> Text:
+    if progress is None:
+        return Text("-")
+    step, total = progress.step, progress.total
+    text = one_line(explain.step_text(progress).replace(" of ", "/"), 24)
+    measurable = isinstance(step, int | float) and isinstance(total, int | float) and 0 <= step <= total and total
+    if not (live and terminal.is_terminal and measurable):
+        return Text(text)
+    done = int(step / total * _BAR)
+    full, empty = "#." if terminal.ascii_only else "\u2588\u2591"
+    return Text.assemble((full * done, "cyan"), (empty * (_BAR - done), "dim"), f" {text}")
+
+
+def _memory(record: JobRecord) -> str:
+    """What a live job holds now, and an ended one's peak."""
+    if not record.attempts:
+        return "-"
+    seen = record.attempts[-1].evidence
+    size = seen.peak_memory if record.attempts[-1].state.terminal else seen.memory
+    if size is None:
+        return "-"
+    return format_size(size) + (f" ({size / seen.memory_limit:.0%})" if seen.memory_limit else "")
+
+
+def _age(seconds: float) -> str:
+    for size, unit in ((86400, "d"), (3600, "h"), (60, "min")):
+        if seconds >= size:
+            return f"{seconds // size:.0f} {unit}"
+    return f"{max(0, seconds):.0f} s"
