@@ -1,0 +1,142 @@
+"""Deciding when to send: soon after a lone ending, less and less often in a burst, and again after a failure."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+import time
+from dataclasses import dataclass
+
+from jobguard._model.errors import StoreUnavailable
+from jobguard._model.states import State
+from jobguard._model.units import format_duration
+from jobguard._notify import wording
+from jobguard._notify.destinations import Destination, destinations, wanted_states
+from jobguard._notify.errand import ask_courier
+from jobguard._store.connection import patiently
+from jobguard._store.endings import Backlog, Follower, Schedule, Turn
+from jobguard._store.store import Store
+
+log = logging.getLogger("jobguard")
+
+
+@dataclass(frozen=True)
+class Pace:
+    """In seconds."""
+
+    look: float = 1
+    loan: float = 15
+    gather: float = 2
+    """How long an ending waits for others, since one fault often ends many jobs."""
+    quiet: float = 5
+    """The pause after a message. It doubles until a pause is followed by `calm` with nothing to send."""
+    longest_quiet: float = 300
+    calm: float = 60
+    retry: float = 2
+    longest_retry: float = 600
+    patience: float = 86400
+
+    def after_sending(self, before: Schedule, now: float) -> Schedule:
+        calm = now - before.not_before > self.calm
+        quiet = self.quiet if calm else min(max(before.quiet * 2, self.quiet), self.longest_quiet)
+        return Schedule(now + quiet, quiet)
+
+    def after_failing(self, before: Schedule, now: float) -> Schedule:
+        delay = min(self.retry * 2 ** min(before.failures, 20), self.longest_retry)
+        return Schedule(now + delay, before.quiet, before.failures + 1, before.failing_since or now)
+
+
+class Notifier:
+    """Sends the endings that the environment asks for. Any number may share a Redis, and they take turns."""
+
+    def __init__(self, store: Store, pace: Pace | None = None) -> None:
+        states = wanted_states()
+        self._stopping = threading.Event()
+        # A thread each, so that a server that hangs delays no other.
+        self._routes = [_Route(store, one, states, pace or Pace(), self._stopping) for one in destinations()]
+
+    def start(self) -> None:
+        # Before any job runs, so that Redis has the cursor even if this host is lost at once.
+        with contextlib.suppress(StoreUnavailable):
+            for route in self._routes:
+                route.follower.register()
+        for route in self._routes:
+            route.thread.start()
+
+    def stop(self, patience: float = 10) -> None:
+        """Send what is pending, and wait up to `patience` seconds for that. The rest is the next notifier's."""
+        self._stopping.set()
+        deadline = time.monotonic() + patience
+        for route in self._routes:
+            if route.thread.is_alive():
+                route.thread.join(max(0, deadline - time.monotonic()))
+
+
+class _Route:
+    def __init__(
+        self, store: Store, destination: Destination, states: frozenset[State], pace: Pace, stopping: threading.Event
+    ) -> None:
+        self._store, self._destination, self._states = store, destination, states
+        self._pace, self._stopping = pace, stopping
+        self.follower = Follower(store, destination.name, loan=pace.loan)
+        self.thread = threading.Thread(target=self._run, name="jobguard-notifier", daemon=True)
+
+    def _run(self) -> None:
+        last = False
+        while not last:
+            last = self._stopping.wait(self._pace.look)
+            try:
+                if turn := self.follower.take_turn(early=last):
+                    self._use(turn, last=last)
+            except StoreUnavailable:
+                pass  # the worker reports an outage, and the cursor keeps our place
+            except Exception:
+                log.exception("Could not notify %s. Trying again.", self._destination.label)
+
+    def _use(self, turn: Turn, *, last: bool) -> None:
+        backlog = self.follower.backlog(turn, self._states)
+        if not backlog.entries:
+            cursor, schedule = backlog.end, turn.schedule
+            if backlog.overflowed:
+                log.warning("Too many jobs ended for %s to keep up, and some were missed.", self._destination.label)
+        elif turn.now - backlog.entries[0].at < self._pace.gather and not last:
+            cursor, schedule = turn.cursor, turn.schedule
+        else:
+            cursor, schedule = self._deliver(turn, backlog)
+        patiently(lambda: self.follower.finish(turn, cursor, schedule), self._stopping.is_set)
+
+    def _deliver(self, turn: Turn, backlog: Backlog) -> tuple[str, Schedule]:
+        started = time.monotonic()
+        failure = self._send(turn, backlog)
+        now = turn.now + time.monotonic() - started
+        label, count = self._destination.label, len(backlog.entries)
+        endings = "1 ending" if count == 1 else f"{count} endings"
+        if failure is None:
+            log.info("Notified %s of %s.", label, endings)
+            return backlog.end, self._pace.after_sending(turn.schedule, now)
+        failing_for = now - (turn.schedule.failing_since or now)
+        if failing_for > self._pace.patience:
+            log.error("Gave up notifying %s of %s after %s: %s.", label, endings, format_duration(failing_for), failure)
+            return backlog.end, Schedule()
+        schedule = self._pace.after_failing(turn.schedule, now)
+        delay = format_duration(schedule.not_before - now)
+        log.warning("Could not notify %s of %s: %s. Trying again in %s.", label, endings, failure, delay)
+        return turn.cursor, schedule
+
+    def _send(self, turn: Turn, backlog: Backlog) -> str | None:
+        """Why it failed, if it did."""
+        message = wording.compose(backlog, self._store)
+        if not self._destination.is_mail:
+            message = message.defused()
+
+        def renew() -> None:
+            with contextlib.suppress(StoreUnavailable):
+                self.follower.renew(turn)
+
+        try:
+            answer = ask_courier({"url": self._destination.url, **vars(message)}, renew)
+        except OSError as error:
+            return str(error)
+        failure: str | None = answer.get("failure", "apprise is missing")
+        return failure

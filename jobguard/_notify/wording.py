@@ -1,0 +1,79 @@
+"""The text of a notification: `why`'s explanation for one ending, or a digest of several."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from jobguard._model import explain
+from jobguard._model.records import JobRecord
+from jobguard._model.states import State
+from jobguard._model.text import one_line
+from jobguard._store.endings import Backlog, Entry
+from jobguard._store.store import Store
+
+_LISTED = 20
+_KINDS = {State.SUCCEEDED: "success", State.KILLED_BY_USER: "warning"}
+
+# Chat services differ in their escapes, some have none, and apprise turns some escaped mentions back into live
+# ones. A look-alike character is inert everywhere. An underscore within a word means nothing, and so stays.
+_LOOK_ALIKES = {
+    "<": "\N{SINGLE LEFT-POINTING ANGLE QUOTATION MARK}",
+    ">": "\N{SINGLE RIGHT-POINTING ANGLE QUOTATION MARK}",
+    "@": "\N{FULLWIDTH COMMERCIAL AT}",
+    "*": "\N{ASTERISK OPERATOR}",
+    "`": "\N{MODIFIER LETTER GRAVE ACCENT}",
+    "~": "\N{TILDE OPERATOR}",
+    "|": "\N{DIVIDES}",
+    "#": "\N{FULLWIDTH NUMBER SIGN}",
+    "_": "\N{MODIFIER LETTER LOW MACRON}",
+    "(": "\N{FULLWIDTH LEFT PARENTHESIS}",
+}
+_MARKUP = re.compile(r"[<>@*`~|#]|(?<![^\W_])_|_(?![^\W_])|(?<=\])\(")
+
+
+@dataclass(frozen=True)
+class Message:
+    title: str
+    body: str
+    kind: str
+    """apprise's word for it, which picks the colour."""
+
+    def defused(self) -> Message:
+        """With nothing that a chat service would take for a mention or for markup."""
+        title, body = (_MARKUP.sub(lambda match: _LOOK_ALIKES[match[0]], text) for text in (self.title, self.body))
+        return replace(self, title=title, body=body)
+
+
+def compose(backlog: Backlog, store: Store) -> Message:
+    entries = backlog.entries
+    # Bad endings first, so that successes can't crowd them out of a digest.
+    listed = sorted(entries, key=lambda entry: (entry.state in _KINDS, entry.state == State.SUCCEEDED))[:_LISTED]
+    records = [_record(entry, store) for entry in listed]
+    if len(entries) == 1:
+        job = f"Job {one_line(explain.title(records[0]), 160)}" if records[0] else "A job"
+        title = f"{job} ended as {entries[0].state}"
+        blocks = [explain.as_text(records[0]) if records[0] else _line(entries[0], None)]
+    else:
+        counts = Counter(entry.state for entry in entries).most_common()
+        title = f"{len(entries)} jobs ended: " + ", ".join(f"{count} {state}" for state, count in counts)
+        blocks = ["\n".join(map(_line, listed, records))]
+        if len(entries) > len(listed):
+            blocks.append(f"And {len(entries) - len(listed)} more, which jobguard ls lists.")
+        if first := next(filter(None, records), None):
+            blocks += ["The first in full. jobguard why explains the others.", explain.as_text(first)]
+    if backlog.overflowed:
+        blocks.insert(0, "More jobs may have ended before this: too many ended while nothing could be sent.")
+    return Message(f"[jobguard] {title}", "\n\n".join(blocks), _KINDS.get(listed[0].state, "failure"))
+
+
+def _record(entry: Entry, store: Store) -> JobRecord | None:
+    stored = store.read_run(entry.run)
+    return stored.record if stored and stored.state == entry.state else None
+
+
+def _line(entry: Entry, record: JobRecord | None) -> str:
+    if record is None:
+        return f"A job ended as {entry.state}. Its record has expired, or its id has been run again."
+    return f"{explain.title(record)}: {explain.status(record)}. {one_line(record.message, 200)}"

@@ -1,0 +1,40 @@
+"""Records made by the store's own transitions, for tests that need many, or evidence that a real job can't give."""
+
+import json
+
+from jobguard._model.states import Ending
+from jobguard._store.keeper import keeper_for
+from jobguard._store.lease import Lease
+from jobguard._store.requests import Delivery, Job, Policy
+from jobguard._store.store import Store, new_token
+
+
+class Records:
+    def __init__(self, url):
+        self.store = Store(url)
+        self.leases = []
+
+    def close(self):
+        for lease in self.leases:
+            lease.keeper.drop(lease)
+
+    def queued(self, job_id, name="train", queue="gpu"):
+        self.store.enqueued(Job(job_id, name, queue, f"celery:{name}"), new_token())
+
+    def running(self, job_id, name="train", queue="gpu", *, progress=None, retry_on=None, beating=True, **evidence):
+        job = Job(job_id, name, queue, f"celery:{name}")
+        lease = Lease(keeper_for(self.store), job, Delivery(new_token()), Policy(retry_on or {}))
+        assert lease.start() == "go"
+        lease.note(evidence=json.dumps(evidence).encode())
+        if progress:
+            lease.note(progress=json.dumps({"step": progress[0], "total": progress[1], "info": {}}).encode())
+        lease.beat()
+        if beating:
+            lease.keeper.hold(lease)
+            self.leases.append(lease)
+        return lease
+
+    def ended(self, job_id, state="failed", reason="exception", message="It broke.", *, share=None, **details):
+        lease = self.running(job_id, beating=False, **details)
+        assert lease.finish(Ending(state, reason, message), memory_share=share)
+        lease.written()
