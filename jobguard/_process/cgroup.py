@@ -98,8 +98,12 @@ def _restore_if_idle(place: Place) -> None:
     leaf = f"{place.path}/{WORKER_LEAF}"
     if [entry.name for entry in os.scandir(place.path) if entry.is_dir()] == [WORKER_LEAF]:
         linux.write(f"{place.path}/cgroup.subtree_control", "-memory")
-        _move(_members(leaf), place.path)
-        os.rmdir(leaf)
+        for _ in range(20):
+            _move(_members(leaf), place.path)
+            with contextlib.suppress(OSError):  # a process was forked meanwhile, or is still exiting
+                os.rmdir(leaf)
+                return
+            time.sleep(0.005)
 
 
 def _remove_tree(path: str) -> None:
@@ -186,17 +190,21 @@ class JobCgroup:
     def admit(self, pids: list[int]) -> None:
         _move(pids, self._path)
 
-    def limit(self, size: int) -> None:
+    def limit(self, size: int | None) -> None:
         """Hold the job to `size`. Swap is ruled out, since it would turn a clear ending into a crawl."""
         if self._place.version == 1:
-            linux.write(f"{self._path}/memory.limit_in_bytes", str(size))
-            extras = {"memory.memsw.limit_in_bytes": size, "memory.swappiness": 0}
+            self._set_if_offered("memory.memsw.limit_in_bytes", -1)  # or it would bar a higher limit
+            linux.write(f"{self._path}/memory.limit_in_bytes", str(size or -1))
+            if size:
+                self._set_if_offered("memory.memsw.limit_in_bytes", size)
+                self._set_if_offered("memory.swappiness", 0)
         else:
-            linux.write(f"{self._path}/memory.max", str(size))
-            extras = {"memory.swap.max": 0}
-        for file, value in extras.items():
-            with contextlib.suppress(OSError):  # a kernel with no swap accounting
-                linux.write(f"{self._path}/{file}", str(value))
+            linux.write(f"{self._path}/memory.max", str(size or "max"))
+            self._set_if_offered("memory.swap.max", 0 if size else "max")
+
+    def _set_if_offered(self, file: str, value: int | str) -> None:
+        with contextlib.suppress(OSError):  # a kernel with no swap accounting
+            linux.write(f"{self._path}/{file}", str(value))
 
     def oom_kills(self) -> int:
         file = "memory.oom_control" if self._place.version == 1 else "memory.events"

@@ -101,6 +101,10 @@ def show_size(size: int) -> None:
     linux.set_name(f"{GUARDIAN_NAME}:{min(size >> 20, 999_999)}")
 
 
+def hide_size() -> None:
+    linux.set_name(GUARDIAN_NAME)
+
+
 def ceiling(place: Place | None) -> Ceiling | None:
     if place is None:
         return None

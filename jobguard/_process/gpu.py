@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import json
+import math
 import mmap
 import os
 import signal
@@ -22,6 +23,7 @@ from jobguard._process.tree import Tree
 
 _HOST_PID_NAMESPACE = "pid:[4026531836]"  # fixed by the kernel, as PROC_PID_INIT_INO
 _SILENCE = 15.0
+_FROZEN = 5.0
 _RELEASE_WAIT = 10.0
 
 
@@ -67,13 +69,15 @@ class GpuWatch:
         self.channel: Channel | None = None
         self._tree, self._page = job, page
         self._probe: int | None = None
-        self._heard = time.monotonic()
+        self._heard = self._polled = time.monotonic()
+        self._restart_at, self._restart_delay = math.inf, 1.0
         self._holders: set[int] = set()
         self._trusted: tuple[set[int], bool] = (set(), True)
-        self._doubts = 0
+        self._doubts = self._absences = 0
         self._nvml_use: dict[str, int] = {}
         self._nvml_faults = ["there is no NVIDIA driver (libnvidia-ml.so.1)"]
         if has_driver():
+            self._nvml_faults = []
             self._start_probe()
 
     def _start_probe(self) -> None:
@@ -82,7 +86,9 @@ class GpuWatch:
         try:
             pid = os.fork()
         except OSError as error:
-            self._nvml_faults = [f"the NVML reader couldn't start ({error})"]
+            ours.close()
+            theirs.close()
+            self._give_up_for_now(f"the NVML reader couldn't start ({error})")
             return
         if pid == 0:
             try:
@@ -93,16 +99,28 @@ class GpuWatch:
             finally:
                 os._exit(0)
         theirs.close()
-        self.channel, self._probe, self._nvml_faults = ours, pid, []
+        self.channel, self._probe, self._heard = ours, pid, time.monotonic()
         self._tree.helpers.add(pid)
 
+    def _give_up_for_now(self, fault: str) -> None:
+        self.channel, self._nvml_use, self._nvml_faults = None, {}, [fault]
+        self._restart_at = time.monotonic() + self._restart_delay
+        self._restart_delay *= 4
+
     def poll(self, now: float) -> None:
+        if now - self._polled > _FROZEN:  # so was the reader, most likely, and that is no silence
+            self._heard = now
+        self._polled = now
+        if now >= self._restart_at:
+            self._restart_at = math.inf
+            self._start_probe()
         if self.channel:
             for survey in self.channel.receive()[-1:]:
                 self._heard = now
                 self._attribute(survey)
             if self.channel.closed:
-                self.channel, self._nvml_use, self._nvml_faults = None, {}, ["the NVML reader has crashed"]
+                self.channel.close()
+                self._give_up_for_now("the NVML reader has crashed")
             elif now - self._heard > _SILENCE:
                 self._nvml_use, self._nvml_faults = {}, ["NVML does not answer"]
         self.use, self.faults = self._nvml_use, self._nvml_faults
@@ -115,6 +133,7 @@ class GpuWatch:
         if listed != self._trusted[0] or not self._trusted[1]:
             self._trusted = listed, pids_are_ours(devices)
         self._doubts = 0 if self._trusted[1] else self._doubts + 1
+        self._holders &= listed
         use: dict[str, int] = {}
         if self._doubts > 2:  # a process that has just ended is listed for a moment longer
             faults.append("NVML reports the host's process ids, which can't be matched inside this container")
@@ -127,17 +146,22 @@ class GpuWatch:
                     faults.append(f"NVML gives no memory figure for the job's processes on {device}")
                 if known := [size for size in sizes if size is not None]:
                     use[device] = sum(known)
-        if not use and not faults and not self._doubts and _page.read(self._page, _page.GPU_REPORT):
+        absent = not use and not faults and not self._doubts and _page.read(self._page, _page.GPU_REPORT)
+        self._absences = self._absences + 1 if absent else 0
+        if self._absences > 2:  # the framework's figure lags behind a process that starts or ends
             faults.append("NVML lists no process of the job, though its framework holds GPU memory")
         self._nvml_use, self._nvml_faults = use, faults
 
     def wait_for_release(self) -> bool:
         """Wait, within bounds, until the driver has freed what the ended job held. False if it hasn't."""
-        deadline = time.monotonic() + _RELEASE_WAIT
+        deadline, still_listed = time.monotonic() + _RELEASE_WAIT, False
+        if self._holders and self.channel:
+            self.channel.send()
         while self._holders and self.channel and not self.channel.closed:
             if time.monotonic() > deadline:
-                return False
+                return not still_listed  # an NVML that hangs has said nothing either way
             for survey in self.channel.receive(0.25)[-1:]:
+                still_listed = True
                 listed = {pid for processes in survey["devices"].values() for pid, _ in processes}
                 self._holders = {pid for pid in self._holders & listed if not psutil.pid_exists(pid)}
         return True

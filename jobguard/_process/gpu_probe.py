@@ -10,16 +10,20 @@ from typing import Any
 
 from jobguard._process.channel import Channel
 
-_INTERVAL = 0.25
+_SHORTEST, _LONGEST = 0.25, 2.0
+_BUDGET = 0.002  # of a core
 
 
 def serve(channel: Channel, guardian: int) -> None:
-    """Report each device's processes to the guardian until it goes."""
+    """Report each device's processes to the guardian until it goes. Any message asks for a report now."""
+    first = True
     while os.getppid() == guardian:
         started = time.thread_time()
         if not channel.backlog:
             channel.send(**survey())
-        channel.receive(max(_INTERVAL, (time.thread_time() - started) / 0.002))
+        # The first survey also imports and initialises NVML, which says nothing of what the next will cost.
+        cost, first = 0 if first else time.thread_time() - started, False
+        channel.receive(min(_LONGEST, max(_SHORTEST, cost / _BUDGET)))
         if channel.closed:
             return
 

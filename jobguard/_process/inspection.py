@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 from typing import NamedTuple
 
 import psutil
@@ -15,6 +16,7 @@ import psutil
 from jobguard._process import linux
 
 _PF_FORKNOEXEC = 0x40
+_FEW_FAULTS = 64  # a real fork of Python takes hundreds before it runs a line
 
 
 def _offers(path: str, word: str = "") -> bool:
@@ -46,6 +48,12 @@ class Share(NamedTuple):
     shared: int
     copy_on_write: int
     """How much of `anonymous` is still shared since a fork."""
+    anonymous_in_full: int
+    """With each page counted whole."""
+
+    @property
+    def private(self) -> int:
+        return self.anonymous - self.copy_on_write
 
 
 class Identity(NamedTuple):
@@ -55,6 +63,7 @@ class Identity(NamedTuple):
     image: str
     """The same for all forks of one program, and another after an exec."""
     size: int
+    faults: int
 
 
 def children(pid: int) -> list[int]:
@@ -107,22 +116,24 @@ def share(pid: int) -> Share | None:
         if "\nPss_Dirty:" in rollup:
             files = min(files, max(0, _kilobytes(rollup, "Pss_Dirty") - anonymous - shared))
         private = max(0, _kilobytes(rollup, "Private_Dirty") - shared - files)
-        return Share(anonymous, shared, max(0, anonymous - private))
+        return Share(anonymous, shared, max(0, anonymous - private), _kilobytes(rollup, "Anonymous"))
     except (OSError, ValueError, psutil.Error):
         return None
 
 
 def _share_by_psutil(process: psutil.Process) -> Share:
     if not hasattr(process, "memory_maps"):
-        return Share(process.memory_full_info().uss, 0, 0)
-    anonymous = shared = private = 0
+        unique = process.memory_full_info().uss
+        return Share(unique, 0, 0, unique)
+    anonymous = shared = private = in_full = 0
     for mapping in process.memory_maps():
         if mapping.path.startswith(("/dev/shm/", "/memfd:", "/dev/zero", "/SYSV")):
             shared += mapping.pss
         elif not mapping.path.startswith("/"):
             anonymous += mapping.pss
             private += mapping.private_dirty
-    return Share(anonymous, shared, max(0, anonymous - private))
+        in_full += mapping.anonymous
+    return Share(anonymous, shared, max(0, anonymous - private), in_full)
 
 
 def _stat(path: str) -> list[str]:
@@ -132,21 +143,34 @@ def _stat(path: str) -> list[str]:
 def identity(pid: int) -> Identity | None:
     try:
         stat = _stat(f"/proc/{pid}/stat")
-        return Identity(int(stat[1]), bool(int(stat[6]) & _PF_FORKNOEXEC), stat[25], int(stat[20]))
+        return Identity(int(stat[1]), bool(int(stat[6]) & _PF_FORKNOEXEC), stat[25], int(stat[20]), int(stat[7]))
     except (OSError, ValueError, IndexError):
         return None
 
 
 def borrows_memory(pid: int, own: Identity) -> bool:
     """True between a vfork and its exec, when the child shows all of its parent's memory as its own."""
+    if not own.forked:
+        return False
+    if own.faults < _FEW_FAULTS:  # the test below fails while the parent's other threads map memory
+        return True
     parent = identity(own.parent)
-    if not own.forked or parent is None or parent.size != own.size:
+    if parent is None or parent.size != own.size:
         return False
     with contextlib.suppress(OSError):
         for thread in os.listdir(f"/proc/{own.parent}/task"):
             if _stat(f"/proc/{own.parent}/task/{thread}/stat")[0] == "D":  # it waits for that exec
                 return True
     return False
+
+
+def was_killed(pid: int) -> bool | None:
+    """Whether a process has been sent SIGKILL, which shows until it is reaped. None from then on."""
+    try:
+        pending = linux.read(f"/proc/{pid}/status").partition("\nShdPnd:")[2].split()[0]
+    except (OSError, IndexError):
+        return False if resident(pid) else None
+    return bool(int(pending, 16) >> (signal.SIGKILL - 1) & 1)
 
 
 def describe(pid: int) -> str:
@@ -156,8 +180,10 @@ def describe(pid: int) -> str:
         name, words = process.name(), process.cmdline()
     except psutil.Error:
         return "?"
+    if not words:  # it is in the middle of an exit or an exec
+        return "?"
     if name.startswith("python") and len(words) > 1:
         script = [word for word in words[1:4] if word.endswith(".py")]
         if script or words[1] == "-m":
-            return f"{name} {os.path.basename(script[0] if script else (words[2:3] and words[2]) or '')}"
+            return f"{name} {os.path.basename((script or words[2:] or [''])[0])}"
     return name

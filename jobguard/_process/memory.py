@@ -12,7 +12,7 @@ import time
 from dataclasses import dataclass
 
 from jobguard._process import inspection
-from jobguard._process.inspection import Resident
+from jobguard._process.inspection import Resident, Share
 
 # The share of a core that exact readings may take, while the tree can't be over its limit and while it may.
 _BUDGET_FAR, _BUDGET_NEAR = 0.001, 0.012
@@ -44,8 +44,11 @@ class Meter:
         self._follow(residents)
         ceiling = sum(map(sum, residents.values()))
         estimate = self._estimate(residents, ceiling)
-        near = threshold is not None and ceiling > threshold
-        if threshold is not None and near and max(map(sum, residents.values())) - sum(self._inherited) > threshold:
+        # psutil's cheap figure may lack shared memory or include mapped files, so it proves nothing either way.
+        telling = inspection.Abilities.status
+        near = threshold is not None and (ceiling > threshold or not telling)
+        largest = max(map(sum, residents.values()), default=0)
+        if threshold is not None and telling and largest - sum(self._inherited) > threshold:
             return Reading(max(estimate.total, threshold + 1), estimate.by_pid, True, ceiling)
 
         since = time.monotonic() - self._exact_at
@@ -65,20 +68,27 @@ class Meter:
             exact = min(exact, self._exact(residents), key=lambda reading: reading.total)
         return Reading(exact.total, exact.by_pid, threshold is not None and exact.total > threshold, ceiling)
 
+    def mapped(self) -> dict[int, int]:
+        """Each process's size at the last reading as the OOM killer sees it, with shared pages in full."""
+        return {pid: sum(resident) for pid, resident in self._last.items()}
+
     def _follow(self, residents: dict[int, Resident]) -> None:
         followed = {}
         for pid, resident in residents.items():
             if pid in self._last:
                 grown = resident.anonymous - self._last[pid].anonymous
                 followed[pid] = max(0, self._anonymous.get(pid, 0) + grown)
+            elif (identity := inspection.identity(pid)) and not identity.forked:
+                # Read again: the first figure may be its parent's, from just before the exec.
+                residents[pid] = inspection.resident(pid) or Resident(0, 0)
+                followed[pid] = residents[pid].anonymous
             else:  # a fresh fork holds nothing of its own yet
-                identity = inspection.identity(pid)
-                followed[pid] = resident.anonymous if identity and not identity.forked else 0
+                followed[pid] = 0
         self._last, self._anonymous = residents, followed
 
     def _estimate(self, residents: dict[int, Resident], ceiling: int) -> Reading:
         mapped = [resident.shared for resident in residents.values()]
-        shared = max([min(self._shared, sum(mapped)), *mapped])
+        shared = max([min(self._shared, sum(mapped)), *mapped]) if inspection.Abilities.status else self._shared
         by_pid = {pid: self._anonymous[pid] + resident.shared for pid, resident in residents.items()}
         return Reading(sum(self._anonymous.values()) + shared, by_pid, False, ceiling)
 
@@ -90,11 +100,13 @@ class Meter:
         identities = {pid: inspection.identity(pid) for pid in residents}
         borrowers = {pid for pid, known in identities.items() if known and inspection.borrows_memory(pid, known)}
         shares = {pid: inspection.share(pid) for pid in residents.keys() - borrowers}
-        anonymous, shared = {}, {}
+        anonymous, shared, forks = {}, {}, {}
         for pid, share in shares.items():
             # One that has ended or called exec meanwhile has left its pages to those read after it.
             before, after, resident = identities[pid], inspection.identity(pid), inspection.resident(pid)
-            if resident is None or (before and (not after or after.image != before.image)):
+            if resident is None or (
+                before and (not after or (after.image, after.forked) != (before.image, before.forked))
+            ):
                 continue
             self._last[pid] = resident
             if share is None:  # a setuid program, say
@@ -103,10 +115,29 @@ class Meter:
             is_fork = not before or not own or before.image == own.image
             anonymous[pid] = share.anonymous - (min(inherited, share.copy_on_write) if is_fork else 0)
             shared[pid] = share.shared
+            if is_fork and before:
+                forks[pid] = before.parent, share
+        counted, most = sum(anonymous[pid] for pid in forks), self._most_of_forks(forks)
+        if counted > most:
+            anonymous.update({pid: anonymous[pid] * most // counted for pid in forks})
         self._anonymous, self._shared = anonymous, sum(shared.values())
         self._exact_at, self._exact_cost = time.monotonic(), time.thread_time() - started
         by_pid = {pid: anonymous[pid] + shared[pid] for pid in anonymous}
         return Reading(sum(by_pid.values()), by_pid)
+
+    def _most_of_forks(self, forks: dict[int, tuple[int, Share]]) -> int:
+        """A second opinion on what the worker's forks hold, given each one's parent and share.
+
+        Everyone's share of the worker's pages shifts with each fork or exit, in this job or beside it, and
+        with a large worker a shift in mid-reading looks like a large job. This sum is not moved by that: it
+        is their private pages, and of the others as many as each maps beyond those of its parent.
+        """
+        inherited = self._inherited.anonymous
+        beyond = {pid: max(0, share.anonymous_in_full - share.private - inherited) for pid, (_, share) in forks.items()}
+        private = sum(share.private for _, share in forks.values())
+        added = sum(max(0, beyond[pid] - beyond.get(parent, 0)) for pid, (parent, _) in forks.items())
+        # `private` is understated beside shared memory, but no more than the worker's pages can be the worker's.
+        return max(private + added, sum(share.anonymous for _, share in forks.values()) - inherited)
 
 
 class Curve:

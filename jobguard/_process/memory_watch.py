@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import mmap
 import os
 import signal
 import time
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from jobguard._model.records import ProcessUse
@@ -22,6 +24,7 @@ from jobguard._process.verdict import OomKill, victim_text
 
 _FASTEST_GROWTH = 8e9  # bytes a second
 _SHORTEST, _LONGEST = 0.005, 1.0
+_MOMENT = 0.1
 _CGROUP_AGE = 0.1  # joining a cgroup can take 20 ms, which a job with no limit is spared until it lasts
 
 
@@ -29,6 +32,16 @@ _CGROUP_AGE = 0.1  # joining a cgroup can take 20 ms, which a job with no limit 
 class Breach:
     cause: Ending
     kill: bool
+
+
+@dataclass(frozen=True)
+class _CountedKill:
+    """An OOM kill somewhere in the container or on the host, just as the job's own process may have died."""
+
+    number: int
+    seen_at: float
+    root: ProcessUse | None
+    root_was_dying: bool
 
 
 class MemoryWatch:
@@ -42,28 +55,34 @@ class MemoryWatch:
         self.curve = Curve()
         self._reading = Reading(0, {})
         self._largest: list[ProcessUse] = []
-        self._names: dict[int, tuple[str, float]] = {}
+        self._names: dict[int, tuple[str, float, int]] = {}
         self._cgroup: cgroup.JobCgroup | None = None
         self._cgroup_tried = not plan.cgroups
         self._kernel_enforces = False
         self._soft_passed = False
-        self._ceiling: container.Ceiling | None = None
-        self._ceiling_read = False
         self._container_use: int | None = None
         self._counter = container.OomCounter(place)
         self._kills = self._counter.read()
-        self._unexplained: list[tuple[float, int, dict[int, int]]] = []
+        self._mapped: dict[int, int] = {}
+        self._struck = False
+        self._last_kill_at = -math.inf
+        self._unexplained: list[_CountedKill] = []
         self._suspected: tuple[float, ProcessUse | None, bool] | None = None
+
+    @cached_property
+    def _ceiling(self) -> container.Ceiling | None:
+        return container.ceiling(self._place)
 
     def set_limits(self, limits: Limits) -> None:
         self.limits = limits
         self.next_sample = min(self.next_sample, time.monotonic() + _SHORTEST)
         if limits.max_memory:
             self._join_cgroup()
-            if self._cgroup:
-                with contextlib.suppress(OSError):  # polling holds the limit in any case
-                    self._cgroup.limit(limits.max_memory)
-                    self._kernel_enforces = True
+        if self._cgroup and (limits.max_memory or self._kernel_enforces):
+            with contextlib.suppress(OSError):  # polling holds the limit in any case
+                self._kernel_enforces = False
+                self._cgroup.limit(limits.max_memory)
+                self._kernel_enforces = bool(limits.max_memory)
 
     def _join_cgroup(self) -> None:
         if self._cgroup_tried:
@@ -80,16 +99,18 @@ class MemoryWatch:
 
     def check(self, now: float) -> Breach | None:
         """Called at every turn of the guardian. It samples when that is due."""
-        if breach := self._kernel_kill(now):
-            return breach
-        return self._sample(now) if now >= self.next_sample and self._tree.status is None else None
+        if self._struck:  # the evidence stays as it was, and so does the size that other guardians see
+            return None
+        breach = self._kernel_kill(now)
+        if not breach and now >= self.next_sample and self._tree.status is None:
+            breach = self._sample(now)
+        self._struck = bool(breach and breach.kill)
+        return breach
 
     def _sample(self, now: float) -> Breach | None:
         age, limits = now - self._started, self.limits
         if age > _CGROUP_AGE:
             self._join_cgroup()
-        if not self._ceiling_read:
-            self._ceiling, self._ceiling_read = container.ceiling(self._place), True
         soft = None if self._soft_passed else limits.soft_max_memory
         threshold = min(filter(None, (soft, limits.max_memory)), default=None)
         began = time.thread_time()
@@ -99,13 +120,17 @@ class MemoryWatch:
         if not reading.by_pid:
             self.next_sample = now + _SHORTEST
             return None
-        self._reading = reading
+        # The victim of a kill that came during this reading is missing from it, and has to be named first.
+        if reading.ceiling < before.ceiling and (breach := self._kernel_kill(time.monotonic())):
+            return breach
+        self._reading, self._mapped = reading, self._meter.mapped()
         self.curve.add(age, reading.total)
         self._name_largest(now)
 
         headroom = [threshold - reading.total] if threshold else []
         margin = self._container_margin()
-        headroom += [] if margin is None else [margin]
+        if self._ceiling and self._container_use is not None:  # to act in time, or to know the kernel's victim
+            headroom.append(self._ceiling.limit - self._container_use if margin is None else margin)
         interval = min(_LONGEST, max(0.01, age / 8))
         if headroom:
             # As often as the job could reach a limit. One that stands still there gets a share of a core.
@@ -131,13 +156,14 @@ class MemoryWatch:
     def _name_largest(self, now: float) -> None:
         largest = sorted(self._reading.by_pid.items(), key=lambda item: -item[1])[:5]
         names = {}
-        for pid, _ in largest:
-            name, renew_at = self._names.get(pid, (None, 0))
-            if name is None or now >= renew_at:  # soon at first, since a fresh fork may be about to exec
+        for pid, size in largest:
+            name, renew_at, named_size = self._names.get(pid, ("?", 0.0, 0))
+            # Soon at first, and again once it has grown, since a fork may have become another program.
+            if now >= renew_at or size > 2 * named_size + (1 << 20):
                 fresh = one_line(inspection.describe(pid), 80)
-                renew_at = now + (0.02 if name != fresh else 10)
-                name = name if name and fresh == "?" else fresh
-            names[pid] = name, renew_at
+                renew_at, named_size = now + (10 if name == fresh != "?" else 0.02), size
+                name = name if fresh == "?" else fresh
+            names[pid] = name, renew_at, named_size
         self._names = names
         self._largest = [ProcessUse(pid, names[pid][0], size) for pid, size in largest]
 
@@ -171,33 +197,46 @@ class MemoryWatch:
         if self._cgroup:
             return self._certain_kill(now, self._cgroup) if self._cgroup.oom_kills() else None
         kills = self._counter.read()
-        if kills is not None and self._kills is not None:
-            self._unexplained += [(now, n, self._reading.by_pid) for n in range(self._kills + 1, kills + 1)][-8:]
+        if kills is not None and self._kills is not None and kills > self._kills:
+            self._last_kill_at = now
+            self._look_for_victims(now, range(self._kills + 1, kills + 1)[-8:])
         self._kills = kills
-        # The count rises a moment before the victim is gone, so each kill is held against the tree for a while.
-        self._unexplained = [kill for kill in self._unexplained if now - kill[0] < 2]
-        for kill in list(self._unexplained):
-            gone = [pid for pid in kill[2] if inspection.resident(pid) is None]
-            status = self._tree.status
-            of_root = status is not None and os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGKILL
-            if self._tree.root in gone and not of_root:
-                gone.remove(self._tree.root)
-            if of_root or (gone and max(kill[2][pid] for pid in gone) == max(kill[2].values())):
-                self._unexplained.remove(kill)
-                if self._counter.claim(kill[1]):
-                    self._suspected = now, self._victim(gone), of_root
+        if self._tree.status is not None and self._root_was_killed():
+            for kill in self._unexplained:
+                if (kill.root_was_dying or now - kill.seen_at < _MOMENT) and self._counter.claim(kill.number):
+                    self._suspected = now, kill.root, True
+                    break
+            self._unexplained = []
         return None
 
-    def _victim(self, gone: list[int]) -> ProcessUse | None:
-        return next((process for process in self._largest if process.pid in gone), None)
+    def _look_for_victims(self, now: float, numbers: range) -> None:
+        """The kernel counts a kill as it sends the signal, so a process that ends later was not the victim."""
+        root = self._tree.root
+        fates = {pid: inspection.was_killed(pid) for pid in {root, *self._mapped}}
+        root_was_dying = fates.pop(root) is not False
+        # Of one that has been reaped we know only its size, and the kernel goes for the largest.
+        large = max(self._mapped.values(), default=0) // 2
+        victims = [pid for pid, killed in fates.items() if killed or (killed is None and self._mapped[pid] >= large)]
+        unexplained = [_CountedKill(number, now, self._victim([root]), root_was_dying) for number in numbers]
+        self._unexplained = [*self._unexplained, *unexplained][-8:]
+        # A killed root takes its children's pipes along, so it is the better explanation.
+        if victims and not self._root_was_killed() and any(map(self._counter.claim, numbers)):
+            self._suspected = now, self._victim(victims), False
+
+    def _root_was_killed(self) -> bool:
+        status = self._tree.status
+        if status is None:
+            return bool(inspection.was_killed(self._tree.root))
+        return os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGKILL
+
+    def _victim(self, pids: list[int]) -> ProcessUse | None:
+        return next((process for process in self._largest if process.pid in pids), None)
 
     def _certain_kill(self, now: float, group: cgroup.JobCgroup) -> Breach:
         if self._kernel_enforces and self.limits.max_memory and group.hit_own_limit():
             self.curve.add(now - self._started, self.limits.max_memory)
             return Breach(self._over_limit("Reached"), kill=True)
-        # The kernel picks the largest process, which may not have gone yet.
-        gone = [process.pid for process in self._largest if inspection.resident(process.pid) is None]
-        victim = self._victim(gone) or next(iter(self._largest), None)
+        victim = self._victim([use.pid for use in self._largest if inspection.was_killed(use.pid) is not False])
         limit = f" (limit {format_size(self._ceiling.limit)})" if self._ceiling else ""
         message = f"The kernel killed {victim_text(victim)} because the machine or container{limit} ran out of memory."
         return Breach(Ending(State.OOM, "kernel", message), kill=True)
@@ -216,7 +255,7 @@ class MemoryWatch:
             kill = OomKill(self._counter.scope, victim, of_root, ended - when)
         return {
             "oom_kill": kill,
-            "oom_ruled_out": bool(self._cgroup or self._counter.scope),
+            "oom_ruled_out": bool(self._cgroup or (self._counter.scope and ended - self._last_kill_at > _MOMENT * 10)),
             "container_limit": self._ceiling and self._ceiling.limit,
         }
 
@@ -244,6 +283,7 @@ class MemoryWatch:
         )
 
     def close(self) -> None:
+        container.hide_size()
         if self._cgroup:
             self._cgroup.remove()
 

@@ -98,10 +98,11 @@ class Output:
     def _pump(self, stream: _Stream) -> None:
         with contextlib.suppress(AttributeError, OSError):
             fcntl.fcntl(stream.source, fcntl.F_SETPIPE_SZ, _CHUNK)
-        while chunk := os.read(stream.source, _CHUNK):
-            self._keep(stream, chunk)
-            if stream.target is not None:
-                _write_all(stream.target, chunk)
+        with contextlib.suppress(BlockingIOError):  # `drain` has given up on us, and taken the rest
+            while chunk := os.read(stream.source, _CHUNK):
+                self._keep(stream, chunk)
+                if stream.target is not None:
+                    _write_all(stream.target, chunk)
 
     def _keep(self, stream: _Stream, chunk: bytes) -> None:
         with self._lock:
