@@ -158,8 +158,10 @@ class Runner:
 
     def refuse(self, error: BaseException) -> Report | None:
         """Record that the job could not be started."""
-        reason = "bad-options" if isinstance(error, ConfigError) else "not-started"
-        message = f"The job could not be started: {sentence(describe(error))}"
+        reason, why = (
+            ("bad-options", str(error)) if isinstance(error, ConfigError) else ("not-started", describe(error))
+        )
+        message = f"The job could not be started: {sentence(one_line(why))}"
         return self._record(Conclusion(Report(Ending(State.FAILED, reason, message))))
 
     def _connect(self, link: Link) -> None:

@@ -34,10 +34,13 @@ _STEP_PATIENCE = 86400.0
 
 
 class Settling(Protocol):
-    """A queue's part in settling. All but `scopes` run in a process of their own, and may run twice."""
+    """A queue's part in settling. The methods that take a step run in a process of their own, and may run twice."""
 
     def scopes(self) -> list[str]:
         """The scopes that this process can settle."""
+
+    def patrol(self) -> None:
+        """Called about once a second, in the settler's thread, for whatever else the queue may have dropped."""
 
     def write(self, step: Step) -> None:
         """Bring the queue's own record into line with ours."""
@@ -106,6 +109,7 @@ class Settler:
                 if time.monotonic() - self._swept >= 1:
                     self._swept = time.monotonic()
                     self._store.sweep()
+                    self._settling.patrol()
                 self.take_due()
                 self._await_nudge()
             except Exception as error:

@@ -96,14 +96,11 @@ def test_a_job_that_outlives_its_worker_is_not_taken_for_gone_while_it_checkpoin
     rig = full_rig
     worker = rig.start_worker()
     job_id = rig.submit(jobs.cooperate, "go", "saved", grace=120)
-    witness = rig.start_worker(wait=False) if rig.noted("started") else None
-    witness_id = rig.submit(jobs.hold)
-    rig.noted("started", 2)
+    rig.noted("started")
 
     worker.signal(signal.SIGKILL)
     rig.noted("told")
-    witness.kill_all()  # its job is the clock: by the time that it is found lost, ours would have been
-    assert rig.wait(witness_id).state == "aborted"
+    rig.outlast_a_lost_worker()
 
     record = rig.client.get(job_id)
     assert (record.state, record.unresponsive) == ("stopping", False)

@@ -132,7 +132,8 @@ def _seconds_in(text: str) -> float:
     # Slurm's days-hours:minutes:seconds.
     text = re.sub(r"^(\d+)-(?=\d+:)", r"\1d ", text).replace(" and ", " ")
     try:
-        seconds = timeparse(text)
+        # pytimeparse rounds down unless the text has a fraction of a second.
+        seconds = timeparse(f"{text} 0.0s") or timeparse(text)
     except (ValueError, ArithmeticError):
         seconds = None
     if seconds is None:

@@ -12,8 +12,7 @@ from celery import states
 from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded
 from kombu import serialization
 
-from jobguard._model.errors import ConfigError, StoreUnavailable
-from jobguard._model.options import Options
+from jobguard._model.errors import StoreUnavailable
 from jobguard._model.states import Ending, State
 from jobguard._model.text import one_line
 from jobguard._model.units import format_duration
@@ -40,11 +39,7 @@ class TaskRunner(Runner):
         vars(request).pop(_envelope.CLAIM, None)
         # There is no claim if the worker's consumer isn't Celery's own.
         self.claim = headers.pop(_envelope.CLAIM, None) or {}
-        self.bad_options: ConfigError | None = None
-        try:
-            options = _options.options_of(task, headers.get(_options.OVERRIDES))
-        except ConfigError as error:
-            options, self.bad_options = Options(), error
+        options, self.bad_options = _options.options_or_fault(task, headers)
         queue = self.claim.get("queue") or (request.delivery_info or {}).get("routing_key")
         job = Job(str(request.id), task.name, queue, _envelope.scope_of(task.name))
         delivery = Envelope.decode(self.claim["message"]).delivery() if self.claim else Delivery(new_token())

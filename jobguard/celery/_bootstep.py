@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import celery
+import redis
 from celery import bootsteps, signals
 from celery.utils.functional import maybe_list
 from celery.worker.control import Panel
@@ -71,6 +72,9 @@ class GuardStep(bootsteps.StartStopStep):  # type: ignore[misc]
         os.set_blocking(self._waker, False)
         SHUTDOWN.lower()
         consumer.update_strategies = functools.partial(self._update_strategies, consumer.update_strategies)
+        if consumer.conninfo.transport.driver_type == "redis":
+            # Celery takes a Redis that is full, read-only or failing over for a fatal error. Now it reconnects.
+            consumer.connection_errors = (*consumer.connection_errors, redis.ResponseError)
         self._hear_revokes()
         self._hear_shutdowns(consumer.controller)
         super().__init__(consumer, **kwargs)
@@ -165,8 +169,11 @@ class GuardStep(bootsteps.StartStopStep):  # type: ignore[misc]
             controller.wait_for_soft_shutdown = wait_for_soft_shutdown
         close = controller.signal_consumer_close
 
-        def signal_consumer_close() -> None:  # the `shutdown` command, which comes by no signal
-            SHUTDOWN.raise_to(ShutdownFlag.WARM)
+        def signal_consumer_close() -> None:
+            # The `shutdown` command comes by no signal. A worker that is going down because of an error
+            # waits for its jobs, and that is no reason to stop them.
+            if not controller.exitcode:
+                SHUTDOWN.raise_to(ShutdownFlag.WARM)
             close()
 
         controller.signal_consumer_close = signal_consumer_close

@@ -47,11 +47,11 @@ class Broker:
             )
         return bool(self.kind == "amqp")
 
-    def pause(self, *, loop_will_block: bool = False) -> None:
+    def pause(self, *, loop_will_block: bool, mid_delivery: bool) -> None:
         """Stop the flow of messages. Some may be delivered during this call."""
         if self.kind == "redis" and loop_will_block:
             # A blocked loop asks for nothing more, but the answer to a BRPOP under way would sit unread.
-            if self._tasks.channel._in_poll:
+            if self._tasks.channel._in_poll and not mid_delivery:
                 with contextlib.suppress(Empty):
                     self._tasks.channel._brpop_read()
         # An auto-delete queue goes, messages and all, with its last consumer.

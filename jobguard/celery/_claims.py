@@ -9,8 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from jobguard._model.errors import ConfigError, StoreUnavailable
-from jobguard._model.options import Options
+from jobguard._model.errors import StoreUnavailable
 from jobguard._model.states import Ending
 from jobguard._store.connection import patiently
 from jobguard._store.keeper import keeper_for
@@ -110,10 +109,7 @@ class Claims:
         """Store the message under a lease. Otherwise answers "later", or "done" if it is to be dropped."""
         if self.away:
             return "later"
-        try:
-            options = _options.options_of(task, message.headers.get(_options.OVERRIDES))
-        except ConfigError:  # the attempt reports it
-            options = Options()
+        options, _ = _options.options_or_fault(task, message.headers)  # the attempt reports a fault
         policy = Policy(options.retry_on, self.store.settings.retry_backoff, hook=options.on_end is not None)
         delivery = Envelope.of(message, queue_name).delivery()
         lease = Lease(keeper_for(self.store), _job(task, message, queue_name), delivery, policy)

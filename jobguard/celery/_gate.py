@@ -60,6 +60,7 @@ class Gate:
         self._early: list[_Held] = []
         self._full_since: float | None = None
         self._busy = False
+        self._mid_delivery = False
         self._closed = False
 
     @property
@@ -90,7 +91,11 @@ class Gate:
                 self._consumer.timer.call_after(held.due - now, self._wake)
         else:
             self._ready.append(held)
-            self._admit()
+            self._mid_delivery = True
+            try:
+                self._admit()
+            finally:
+                self._mid_delivery = False
 
     def hand_on(self, request: Any, to_pool: Callable[[Any], None]) -> None:
         """A plain task that Celery had put aside, for its rate limit say, must not wait behind long jobs."""
@@ -195,7 +200,7 @@ class Gate:
         was_busy, self._busy = self._busy, True
         try:
             if pause:
-                self._broker.pause(loop_will_block=self._solo)
+                self._broker.pause(loop_will_block=self._solo, mid_delivery=self._mid_delivery)
             for held in reversed(self._ready + self._early):
                 if self._broker.can_give_back(held.message):
                     self._forget(held)

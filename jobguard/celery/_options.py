@@ -62,6 +62,14 @@ def options_of(task: Any, overrides: object = None) -> Options:
     return resolved
 
 
+def options_or_fault(task: Any, headers: Mapping[str, Any]) -> tuple[Options, ConfigError | None]:
+    """The options of one job. If they are bad, the task's own `on_end` is still to hear of the failure."""
+    try:
+        return options_of(task, headers.get(OVERRIDES)), None
+    except ConfigError as error:
+        return Options(on_end=getattr(task, "on_end", None)), error
+
+
 def hook_of(task: Any) -> Callable[[JobRecord], object] | None:
     hook = options_of(task).on_end
     # A plain function given as a class attribute, as the decorator gives it, has been bound by mistake.

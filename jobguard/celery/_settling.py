@@ -59,6 +59,9 @@ class CelerySettling:
         known = list(_publishing.apps_by_task)
         return [_envelope.scope_of(name) for name in known if name in self._app.tasks]
 
+    def patrol(self) -> None:
+        """The broker itself takes back the messages of a worker that dies before claiming them."""
+
     def _task(self, step: Step) -> Any:
         self._app.set_current()
         return self._app.tasks[step.stored.scope.partition(":")[2]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -125,6 +126,20 @@ class GuardedTask(GuardedTaskMixin, Task):  # type: ignore[misc]
 
     A direct call, and eager mode, run in the caller's process as usual.
     """
+
+    # Under Django, Celery's own base class has these two, and ours takes its place.
+
+    def delay_on_commit(self, /, *args: Any, **kwargs: Any) -> None:
+        """Call `delay` once Django's current transaction has been committed."""
+        _on_commit(functools.partial(self.delay, *args, **kwargs))
+
+    def apply_async_on_commit(self, /, *args: Any, **kwargs: Any) -> None:
+        """Call `apply_async` once Django's current transaction has been committed."""
+        _on_commit(functools.partial(self.apply_async, *args, **kwargs))
+
+
+def _on_commit(send: Callable[[], object]) -> None:
+    importlib.import_module("django.db.transaction").on_commit(send)
 
 
 Celery.task = _options.checking_at_declaration(Celery.task, GuardedTaskMixin)

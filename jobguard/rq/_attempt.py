@@ -90,7 +90,7 @@ class JobRunner(Runner):
 
     def policy(self) -> Policy:
         policy = replace(super().policy(), queue_retries=bool(self.rq_job.retries_left))
-        return policy if self._declared else replace(policy, hook=None)
+        return policy if self._declared and not self.bad_options else replace(policy, hook=None)
 
     def run(self, call: Callable[[], object] | None) -> object:
         """Supervise the job, and return or raise what makes RQ's worker record the true ending."""

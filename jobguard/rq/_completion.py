@@ -12,7 +12,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from rq.job import Job
+from rq.job import Job, JobStatus
 
 from jobguard._model.errors import JobTerminated
 from jobguard._model.states import State
@@ -89,7 +89,9 @@ def _on_failure(runner: JobRunner, stock: Callable[..., Any], kwargs: dict[str, 
         cause = (kwargs.get("exc_string") or "").strip().rpartition("\n")[2]
         runner.report = runner.refuse(JobTerminated(cause))
     if runner.report is None:
-        runner.patiently(lambda: _after_no_attempt(runner, kwargs))
+        runner.patiently(lambda: _clean_up(runner, kwargs))
+        if runner.answer != "go":  # otherwise it was given up, and RQ's record isn't its to write
+            runner.patiently(lambda: turn_away(runner))
         return
     stored = runner.stored
     if stored.retry_at is not None:
@@ -120,12 +122,14 @@ def _on_failure(runner: JobRunner, stock: Callable[..., Any], kwargs: dict[str, 
     _let_go(runner, written=not unwritten)
 
 
-def _after_no_attempt(runner: JobRunner, kwargs: dict[str, Any]) -> None:
-    """The job was turned away, or had been given up. Only in the first case is RQ's record ours to write."""
-    _clean_up(runner, kwargs)
-    if runner.answer in ("ended", "duplicate") and runner.stored.state.terminal:
-        log.info("Job %s is not started. %s", runner.label, runner.stored.ending)
-        _jobs.withdraw(runner.store, runner.rq_job, runner.stored)
+def turn_away(runner: JobRunner) -> None:
+    """The job is not to start: it ended while it waited, or this is a second delivery of it."""
+    stored, job = runner.stored, runner.rq_job
+    log.info("Job %s is not started, since it is %s. %s", runner.label, stored.state, stored.record.message)
+    if stored.state == State.KILLED_BY_USER and job.get_status() != "stopped":
+        _jobs.withdraw(runner.store, job, stored)
+    elif runner.stock and stored.state.terminal:  # the horse has already marked it as started
+        job.set_status(JobStatus.FINISHED if stored.state == State.SUCCEEDED else JobStatus.FAILED)
     if runner.answer == "ended":
         _let_go(runner, written=True)
 

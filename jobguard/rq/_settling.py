@@ -20,6 +20,7 @@ from jobguard._model.states import Ending, State
 from jobguard._store import requests
 from jobguard._store.store import Step, Store
 from jobguard.rq import _jobs, _work
+from jobguard.rq._stranded import Stranded
 
 log = logging.getLogger("jobguard")
 
@@ -41,11 +42,16 @@ class RqSettling:
     def __init__(self, store: Store, connection: Redis, worker: Any = None) -> None:
         """With a `worker`, its queues are settled, with its classes and handlers. Without, every queue."""
         self._store, self._connection, self._worker = store, connection, worker
+        self._stranded = Stranded(store, connection)
 
     def scopes(self) -> list[str]:
         if self._worker:
             return [_jobs.scope_of(name) for name in self._worker.queue_names()]
         return [scope for scope in self._store.scopes() if scope.startswith("rq:")]
+
+    def patrol(self) -> None:
+        if self._worker:
+            self._stranded.put_back(self._worker.queues)
 
     def _fetch(self, job_id: str) -> Job | None:
         job_class = self._worker.job_class if self._worker else Job

@@ -88,6 +88,13 @@ class GuardedWorkerMixin(_Base):  # type: ignore[misc]
         with contextlib.suppress(RedisError):
             super().teardown()
 
+    def unsubscribe(self) -> None:
+        # RQ wakes its listening thread before it tells it to stop, and then waits a minute if it lost that race.
+        with contextlib.suppress(AttributeError):
+            self.pubsub_thread._running.clear()
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # the thread may close the connection first
+            super().unsubscribe()
+
     def execute_job(self, job: Job, queue: Any) -> None:
         """Run the job with no work horse: the guardian and the job's process take its place."""
         flag = self._flag = self._flag or ShutdownFlag()
@@ -96,10 +103,14 @@ class GuardedWorkerMixin(_Base):  # type: ignore[misc]
         try:
             runner = self._runner = patiently(lambda: JobRunner(self, job, None, flag))
             runner.answer = runner.begin()
-            execution = runner.patiently(lambda: self.prepare_execution(job))
-            _completion.complete_through(runner)
-            job.perform = lambda: _completion.perform(runner, None)  # type: ignore[method-assign]
-            self.perform_job(job, queue, **_jobs.execution_argument("perform_job", execution))
+            if runner.answer == "go":
+                execution = runner.patiently(lambda: self.prepare_execution(job))
+                _completion.complete_through(runner)
+                job.perform = lambda: _completion.perform(runner, None)  # type: ignore[method-assign]
+                self.perform_job(job, queue, **_jobs.execution_argument("perform_job", execution))
+            else:
+                runner.patiently(lambda: self.connection.lrem(queue.intermediate_queue_key, 1, job.id))
+                runner.patiently(lambda: _completion.turn_away(runner))
         finally:
             if self._runner:
                 self._runner.lease.keeper.drop(self._runner.lease)

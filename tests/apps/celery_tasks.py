@@ -12,13 +12,16 @@ def make_app(settings):
         name = settings["task_default_queue"]
         arguments = {"x-queue-type": queue_type}
         settings["task_queues"] = [Queue(name, Exchange(name), routing_key=name, queue_arguments=arguments)]
+    only_plain_tasks = settings.pop("only_plain_tasks", False)
     app.conf.update({"broker_connection_retry_on_startup": True, **settings})
 
     def run(name, *args):
         return getattr(jobs, name)(*args)
 
-    app.task(run, name="guarded", base=GuardedTask, on_end=jobs.on_end, shared=False)
     app.task(run, name="plain", shared=False)
+    if only_plain_tasks:  # jobguard then has no part in the worker
+        return app
+    app.task(run, name="guarded", base=GuardedTask, on_end=jobs.on_end, shared=False)
 
     class Subclassed(GuardedTask):
         name = "declared"

@@ -4,6 +4,7 @@ Every hog and loop here is bounded, so that a broken limit fails a test and harm
 """
 
 import ctypes
+import itertools
 import json
 import os
 import signal
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import jobguard
 
@@ -188,7 +190,9 @@ def kill_worker():
     import psutil
 
     started()
-    ours = [process for process in psutil.Process().parents() if "TEST_PROGRAM_MARK" in process.environ()]
+    mark = os.environ["TEST_PROGRAM_MARK"]
+    parents = psutil.Process().parents()
+    ours = list(itertools.takewhile(lambda process: process.environ().get("TEST_PROGRAM_MARK") == mark, parents))
     for signum in (signal.SIGSTOP, signal.SIGKILL):
         for process in reversed(ours):
             process.send_signal(signum)
@@ -200,3 +204,41 @@ def call(path, *args):
     import pkgutil
 
     return pkgutil.resolve_name(path)(*args)
+
+
+def count(label):
+    note("ran", label)
+    return label
+
+
+def hold_and_count(label):
+    count(label)
+    return hold()
+
+
+def keep_writing_state():
+    """Writes to the queue's own record for as long as it is let, whatever it is told."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if jobguard.current_attempt().number > 1:
+        return hold()
+    started()
+
+    def write():
+        if job := sys.modules["rq"].get_current_job() if "rq" in sys.modules else None:
+            job.meta["zombie"] = os.path.exists("thawed")
+            job.save_meta()
+        else:
+            sys.modules["celery"].current_task.update_state(state="ZOMBIE" if os.path.exists("thawed") else "PROGRESS")
+        jobguard.progress(-1 if os.path.exists("thawed") else 1)
+
+    _wait_for("never", lambda: os.path.exists("thawed"))
+    write()
+    note("wrote")
+    _wait_for("go", jobguard.should_stop)
+    return "zombie's result"
+
+
+def report_odd_progress():
+    cycle = []
+    cycle.append(cycle)
+    jobguard.progress(1, loss=float("nan"), path=Path("model.pt"), cycle=cycle, log="x" * 100_000)

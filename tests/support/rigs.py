@@ -3,14 +3,23 @@
 import json
 import uuid
 from datetime import timedelta
+from types import SimpleNamespace
 
 import redis
 import rq
 
 import jobguard
+from jobguard._store.lease import Lease
+from jobguard._store.requests import Delivery, Job, Policy
+from jobguard._store.store import new_token, store_for
 from tests.apps import celery_tasks, rq_jobs
 from tests.support.processes import Program, script
 from tests.support.waiting import PATIENCE, until
+
+
+def absent_owner(url):
+    """Stands where a process's keeper would, and neither beats nor subscribes."""
+    return SimpleNamespace(store=store_for(url), owner=new_token(), server=None, drop=lambda lease: None)
 
 
 class Rig:
@@ -51,6 +60,12 @@ class Rig:
     def reached(self, job_id, condition):
         """The record, once it meets the condition."""
         return until(lambda: condition(record := self.client.get(job_id)) and record, "the record to change")
+
+    def outlast_a_lost_worker(self):
+        """Let as much time pass as it takes to find a killed worker lost, while looking as a reader does."""
+        job_id = f"clock-{uuid.uuid4().hex}"
+        Lease(absent_owner(self.server.url), Job(job_id, "clock"), Delivery("key"), Policy()).start()
+        until(lambda: self.client.list_jobs(name="clock", state="aborted"), "a lost worker to be found")
 
     def settled(self, job_id):
         """The queue's own status, once that is final: "ok", "failed" or "stopped"."""

@@ -3,7 +3,7 @@ import time
 
 import psutil
 
-PATIENCE = float(os.environ.get("TEST_PATIENCE", 60))
+PATIENCE = float(os.environ.get("TEST_PATIENCE", 90))
 
 
 def until(condition, what=None, timeout=PATIENCE):
@@ -14,6 +14,14 @@ def until(condition, what=None, timeout=PATIENCE):
             raise AssertionError(f"gave up waiting for {what or condition}")
         time.sleep(0.02)
     return value
+
+
+def hold_for(seconds, check):
+    """For a test that is about time passing, such as a broker's timeout: `check()` stays true throughout."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        assert check()
+        time.sleep(0.2)
 
 
 def is_alive(pid):

@@ -1,0 +1,50 @@
+"""Jobs that a worker took from their queue, and then died before it could say so.
+
+A worker that listens on one queue moves each job through an intermediate list. RQ fails what it finds left
+there, ten or twenty minutes later. Such a job never started, so it is put back on its queue instead.
+"""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from redis import Redis
+from rq import Queue
+
+from jobguard._store.connection import reaching
+from jobguard._store.store import Store, store_for
+from jobguard.rq._jobs import Glance
+
+log = logging.getLogger("jobguard")
+
+_LOOKS = 20  # about a second apart, and only while Redis answers
+_BLINK = 5.0
+_PUT_BACK = "if redis.call('LREM', KEYS[1], 1, ARGV[1]) == 1 then return redis.call('LPUSH', KEYS[2], ARGV[1]) end"
+
+
+class Stranded:
+    def __init__(self, store: Store, connection: Redis) -> None:
+        self._store, self._queues_redis = store, store_for(connection)
+        self._looks: dict[tuple[str, str], int] = {}
+        self._looked_at = 0.0
+
+    def put_back(self, queues: Iterable[Queue]) -> None:
+        client = self._queues_redis.redis
+        before = self._looks if time.monotonic() - self._looked_at < _BLINK else {}
+        looks = {}
+        with reaching(client):
+            for queue in queues:
+                taken: Any = client.lrange(queue.intermediate_queue_key, 0, 99)
+                for glance in Glance.many(client, [job_id.decode() for job_id in taken]):
+                    seen = looks[glance.id, glance.key] = before.get((glance.id, glance.key), 0) + 1
+                    if seen >= _LOOKS and glance.status == "queued" and not self._has_started(glance):
+                        client.eval(_PUT_BACK, 2, queue.intermediate_queue_key, queue.key, glance.id)
+                        log.warning("Job %s was taken by a worker that never started it. It is back.", glance.id)
+        self._looks, self._looked_at = looks, time.monotonic()
+
+    def _has_started(self, glance: Glance) -> bool:
+        stored = self._store.read(glance.id, review=False)
+        return stored is not None and stored.fields.get("delivery") == glance.key

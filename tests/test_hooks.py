@@ -1,0 +1,83 @@
+"""`on_end`."""
+
+import pytest
+
+from tests.apps import jobs
+
+pytestmark = pytest.mark.core
+
+
+def test_it_runs_once_for_every_ending_outside_the_job(rig):
+    queued = rig.submit(jobs.echo)
+    rig.client.cancel(queued)
+    rig.start_worker()
+    if rig.kind == "rq-stock":  # a stock worker never meets a job that has left its queue
+        rig.start_watcher()
+    expected = {
+        queued: "killed-by-user",
+        rig.submit(jobs.echo): "succeeded",
+        rig.submit(jobs.fail): "failed",
+        rig.submit(jobs.segfault): "crashed",
+        rig.submit(jobs.hog, max_memory="50MiB"): "oom",
+        rig.submit(jobs.hold, max_runtime=0.3): "timeout",
+    }
+
+    for job_id in expected:
+        rig.reached(job_id, lambda record: record.hook and record.hook.status == "done")
+
+    ends = rig.lines("on_end")
+    assert sorted((end["id"], end["state"]) for end in ends) == sorted(expected.items())
+    assert not {end["pid"] for end in ends} & {started["pid"] for started in rig.lines("started")}
+
+
+def test_it_may_be_a_method_of_the_task(celery_rig):
+    celery_rig.start_worker()
+
+    celery_rig.submit(jobs.echo, task="declared")
+
+    assert celery_rig.noted("method") == ["declared", "succeeded"]
+
+
+def test_one_that_raises_is_tried_a_few_times_and_shown_on_the_record(rig):
+    rig.release("hook-raises")
+    worker = rig.start_worker()
+
+    record = rig.reached(rig.submit(jobs.echo), lambda record: record.hook and record.hook.status == "failed")
+
+    assert (record.state, record.hook.tries) == ("succeeded", 4)
+    assert record.hook.error == "The hook raised RuntimeError: the hook is broken."
+    assert len(rig.lines("on_end")) == 4
+    assert 'raise RuntimeError("the hook is broken")' in worker.log
+
+
+def test_ones_that_hang_hold_up_no_job_and_no_settling(rig):
+    rig.release("hook-hangs")
+    rig.start_worker()
+
+    job_ids = [rig.submit(jobs.echo, number) for number in range(10)]
+
+    assert [rig.result(job_id) for job_id in job_ids] == list(range(10))
+    assert rig.client.get(job_ids[0]).hook.status == "pending"
+    cancelled = rig.submit(jobs.echo, delay=3600)
+    rig.client.cancel(cancelled)
+    assert rig.settled(cancelled) == "stopped"
+    rig.release("hook-may-go")
+    rig.noted("on_end", 10)
+
+
+def test_one_that_hangs_is_stopped_at_its_timeout(full_rig):
+    full_rig.release("hook-hangs")
+    full_rig.start_worker(JOBGUARD_HOOK_TIMEOUT="0.5s")
+
+    record = full_rig.reached(full_rig.submit(jobs.echo), lambda record: record.hook and record.hook.error)
+
+    assert record.hook.error == "The hook did not end within 500 ms."
+
+
+def test_a_burst_worker_runs_its_hooks_before_it_exits(make_rig):
+    rig = make_rig("rq")
+    rig.submit(jobs.echo)
+
+    assert rig.start_worker("--burst", wait=False).wait() == 0
+
+    assert [end["state"] for end in rig.lines("on_end")] == ["succeeded"]

@@ -1,0 +1,170 @@
+"""RabbitMQ's acknowledgement timeout never strikes. Each test has a stock control that it does strike."""
+
+import kombu
+import pytest
+
+from devtools.servers import RabbitServer, skip_if_unavailable
+from tests.apps import jobs
+from tests.support.broker_timeouts import TIMEOUT, outlast_rabbitmq
+from tests.support.waiting import hold_for, until
+
+current = pytest.mark.xdist_group("rabbitmq-4")
+old = pytest.mark.xdist_group("rabbitmq-3.10")
+
+
+def serving(tmp_path_factory, version):
+    folder = tmp_path_factory.mktemp("rabbit")
+    with skip_if_unavailable(), RabbitServer(folder, consumer_timeout=TIMEOUT, version=version) as server:
+        assert server.version.startswith(version)
+        yield server
+
+
+@pytest.fixture(scope="module")
+def rabbit(tmp_path_factory):
+    yield from serving(tmp_path_factory, "4")
+
+
+@pytest.fixture(scope="module")
+def old_rabbit(tmp_path_factory):
+    yield from serving(tmp_path_factory, "3.10")
+
+
+# Every pair of settings is met here. The drills run every combination.
+@current
+@pytest.mark.parametrize(
+    ("pool", "queue_type", "acks_late"),
+    [("prefork", "quorum", False), ("solo", "quorum", True), ("threads", "classic", True)],
+)
+def test_a_job_and_those_behind_it_outlast_the_timeout(make_rig, rabbit, pool, queue_type, acks_late):
+    outlast_rabbitmq(make_rig, rabbit, pool, queue_type, acks_late)
+
+
+@old
+@pytest.mark.parametrize(
+    ("pool", "queue_type", "acks_late"),
+    [
+        pytest.param("prefork", "classic", True, marks=pytest.mark.core),
+        ("solo", "classic", False),
+        ("threads", "quorum", False),
+    ],
+)
+def test_they_outlast_it_on_rabbitmq_3_10(make_rig, old_rabbit, pool, queue_type, acks_late):
+    outlast_rabbitmq(make_rig, old_rabbit, pool, queue_type, acks_late)
+
+
+@current
+def test_long_countdowns_outlast_the_timeout(make_rig, rabbit):
+    rigs = [make_rig("celery", broker_url=rabbit.url, queue_type=kind) for kind in ("classic", "quorum")]
+    control = make_rig("celery", broker_url=rabbit.url, only_plain_tasks=True)
+    workers = [one.start_worker(wait=False) for one in (*rigs, control)]
+    for worker in workers:
+        worker.logged(" ready.")
+    control.submit(jobs.echo, task="plain", delay=4 * TIMEOUT)
+    sent = [
+        [rig.submit(jobs.count, task, task=task, delay=4 * TIMEOUT) for task in ("guarded", "plain")] for rig in rigs
+    ]
+
+    hold_for(3 * TIMEOUT, lambda: not any(rig.lines("ran") for rig in rigs))
+
+    for rig, worker, job_ids in zip(rigs, workers, sent, strict=False):
+        assert [rig.result(job_id) for job_id in job_ids] == ["guarded", "plain"]
+        assert sorted(rig.lines("ran")) == ["guarded", "plain"]
+        assert "PRECONDITION_FAILED" not in worker.log
+    workers[-1].logged("PRECONDITION_FAILED")
+
+
+@current
+def test_a_quorum_queue_loses_nothing_that_is_given_back_past_its_delivery_limit(make_rig, rabbit):
+    rig = make_rig("celery", broker_url=rabbit.url, queue_type="quorum")
+    rig.start_worker(pool="solo", settings={"worker_prefetch_multiplier": 30})  # gives back before each job
+
+    job_ids = [rig.submit(jobs.count, number) for number in range(30)]
+
+    assert [rig.result(job_id) for job_id in job_ids] == list(range(30))
+    assert sorted(rig.lines("ran")) == list(range(30))
+
+
+@old
+def test_a_full_worker_leaves_waiting_jobs_to_an_idle_one(make_rig, old_rabbit):
+    rig = make_rig("celery", broker_url=old_rabbit.url)
+    rig.start_worker()
+    first = rig.submit(jobs.hold)
+    waiting = [rig.submit(jobs.count, task, task=task) for task in ("guarded", "plain")]
+    rig.noted("started")
+
+    rig.start_worker()
+
+    assert [rig.result(job_id) for job_id in waiting] == ["guarded", "plain"]
+    assert rig.client.get(first).state == "running"
+
+
+@old
+def test_processing_for_ever_no_more(make_rig, old_rabbit):
+    """A cancel frees the slot for the next job, and when the container dies the application is told."""
+    rig = make_rig("celery", broker_url=old_rabbit.url)
+    worker = rig.start_worker()
+    first, second = rig.submit(jobs.cooperate), rig.submit(jobs.hold)
+    rig.noted("started")
+
+    rig.client.cancel(first)
+    rig.noted("started", 2)
+    rig.noted("on_end")
+    worker.kill_all()
+    rig.start_worker()
+
+    assert rig.noted("on_end", 2)["state"] == "aborted"
+    assert [rig.settled(first), rig.settled(second)] == ["stopped", "failed"]
+    assert len(rig.lines("started")) == 2
+
+
+@old
+def test_a_broker_restart_neither_stops_nor_repeats_a_job(make_rig, old_rabbit):
+    settings = {"task_acks_late": True, "worker_cancel_long_running_tasks_on_connection_loss": True}
+    rig = make_rig("celery", broker_url=old_rabbit.url, **settings)
+    worker = rig.start_worker()
+    long_job, behind = rig.submit(jobs.hold_and_count, "long"), rig.submit(jobs.count, "behind")
+    rig.noted("started")
+
+    old_rabbit.stop()
+    old_rabbit.start()
+    until(lambda: worker.log.count("Connected to amqp") > 1, "the worker to reconnect")
+    rig.release()
+
+    assert [rig.result(long_job), rig.result(behind)] == ["released", "behind"]
+    assert rig.lines("ran") == ["long", "behind"]
+
+
+@old
+def test_while_redis_is_away_publishing_works_and_no_job_starts(make_rig, old_rabbit, server):
+    rig = make_rig("celery", broker_url=old_rabbit.url, result_backend=None, jobguard_redis_url=server.url)
+    worker = rig.start_worker()
+    server.stop()
+
+    job_id = rig.submit(jobs.count, "guarded")
+    rig.submit(jobs.count, "plain", task="plain")
+    rig.noted("ran")
+    hold_for(1.5 * TIMEOUT, lambda: rig.lines("ran") == ["plain"])
+    server.start()
+
+    assert rig.wait(job_id).state == "succeeded"
+    assert rig.lines("ran") == ["plain", "guarded"]
+    assert "PRECONDITION_FAILED" not in worker.log
+
+
+@current
+def test_a_second_copy_of_a_message_is_not_a_second_run(make_rig, rabbit):
+    rig = make_rig("celery", broker_url=rabbit.url)
+    job_id = rig.submit(jobs.count, "once")
+    with kombu.Connection(rabbit.url, transport_options={"confirm_publish": True}) as connection:
+        queue = kombu.Queue(rig.queue, no_declare=True)(connection.default_channel)
+        message = until(queue.get)
+        for _ in range(2):
+            copy = {"headers": message.headers, "content_type": message.content_type, "content_encoding": "utf-8"}
+            connection.Producer().publish(message.body, routing_key=rig.queue, **copy)
+        message.ack()
+
+    worker = rig.start_worker()
+
+    assert rig.result(job_id) == "once"
+    worker.logged("so this copy is dropped")
+    assert rig.lines("ran") == ["once"]

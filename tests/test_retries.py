@@ -1,0 +1,89 @@
+"""A job runs again only if its owner asked, and only so often."""
+
+import pytest
+from rq import Retry
+
+from tests.apps import jobs
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.core
+
+
+def test_retry_on_goes_by_cause_and_tells_the_job_of_its_last_attempt(rig):
+    rig.start_worker(JOBGUARD_RETRY_BACKOFF="0.3s")
+
+    retried = rig.submit(jobs.fail_until_attempt, 3, "segfault", retry_on={"crashed": 2})
+    other_cause = rig.submit(jobs.fail_until_attempt, 2, "fail", retry_on={"crashed": 2})
+
+    record = rig.wait(retried)
+    assert rig.result(retried) == {"number": 3, "previous": ["crashed", 20]}
+    assert [attempt.state for attempt in record.attempts] == ["crashed", "crashed", "succeeded"]
+    first, second, third = record.attempts
+    assert (second.started_at - first.ended_at).total_seconds() >= 0.3
+    assert (third.started_at - second.ended_at).total_seconds() >= 0.6
+    assert [attempt.state for attempt in rig.wait(other_cause).attempts] == ["failed"]
+    rig.noted("on_end", 2)
+    assert sorted(end["state"] for end in rig.lines("on_end")) == ["failed", "succeeded"]
+
+
+def test_retries_declared_on_the_job_run_out(rig):
+    rig.start_worker()
+
+    record = rig.wait(rig.submit(jobs.segfault, task="declared"))
+
+    assert (record.state, len(record.attempts)) == ("crashed", 2)
+    assert rig.settled(record.id) == "failed"
+
+
+def test_a_cancel_beats_a_pending_retry(rig):
+    rig.start_worker(JOBGUARD_RETRY_BACKOFF="1h")
+    job_id = rig.submit(jobs.fail, retry_on={"failed": 3})
+    pending = rig.reached(job_id, lambda record: record.attempts and record.state == "queued")
+    assert pending.attempts[0].state == "failed"
+    until(lambda: rig.status(job_id) in ("RETRY", "scheduled"))
+
+    record = rig.client.cancel(job_id)
+
+    assert (record.state, record.attempts[0].state) == ("killed-by-user", "failed")
+    assert rig.settled(job_id) == "stopped"
+    assert rig.noted("on_end")["state"] == "killed-by-user"
+    assert len(rig.lines("started")) == 1
+
+
+def test_a_cancel_during_the_grace_of_a_timeout_rules_out_the_retry(rig):
+    rig.start_worker()
+    job_id = rig.submit(jobs.cooperate, "go", "saved", max_runtime=2, retry_on={"timeout": 3})
+    rig.reached(job_id, lambda record: record.state == "stopping")
+
+    rig.client.cancel(job_id)
+    rig.release("saved")
+
+    record = rig.wait(job_id)
+    assert (record.state, len(record.attempts)) == ("timeout", 1)
+    assert rig.settled(job_id) == "failed"
+
+
+def test_rqs_retry_covers_every_bad_ending(rq_rig):
+    rig = rq_rig
+    rig.start_worker()
+
+    job_id = rig.submit(jobs.fail_until_attempt, 2, "segfault", enqueue={"retry": Retry(1)})
+
+    assert [attempt.state for attempt in rig.wait(job_id).attempts] == ["crashed", "succeeded"]
+
+
+@pytest.mark.parametrize("kind", ["celery", "rq"])
+def test_a_job_that_kills_its_worker_every_time_comes_to_an_end(make_rig, kind):
+    rig = make_rig(kind, task_acks_late=True) if kind == "celery" else make_rig(kind)
+    job_id = rig.submit(jobs.kill_worker, **({} if kind == "celery" else {"enqueue": {"retry": Retry(1)}}))
+    runs = 4 if kind == "celery" else 2
+
+    for _ in range(runs):
+        rig.start_worker(wait=False).wait()
+    rig.start_worker()
+
+    record = rig.wait(job_id)
+    assert [attempt.state for attempt in record.attempts] == ["aborted"] * runs
+    assert rig.settled(job_id) == "failed"
+    assert rig.result(rig.submit(jobs.count, "next")) == "next"
+    assert len(rig.lines("started")) == runs
