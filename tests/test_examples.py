@@ -208,7 +208,7 @@ def test_after_a_timeout_it_resumes_to_the_weights_of_an_uninterrupted_run(examp
 
 @on("celery-rabbitmq", "rq")
 def test_after_oom_it_halves_its_batch_until_that_fits(example):
-    record = example.wait(example.submit(epochs=2, hidden=16384, batch_size=1024, max_memory="150MiB"))
+    record = example.wait(example.submit(epochs=2, hidden=16384, batch_size=1024, max_memory="120MiB"))
 
     *killed, last = record.attempts
     assert {attempt.state for attempt in killed} == {"oom"}
