@@ -1,0 +1,5 @@
+from celery.concurrency import solo
+
+
+class TaskPool(solo.TaskPool):
+    is_green = True

@@ -1,0 +1,175 @@
+"""Each deliberate difference from stock Celery in docs/differences.md, with the stock behaviour beside it."""
+
+import functools
+import subprocess
+import sys
+from datetime import datetime, timedelta, timezone
+
+import pytest
+from celery import chain
+from kombu import Queue
+
+from devtools.servers import RabbitServer, skip_if_unavailable
+from tests.apps import jobs
+from tests.dropin.apps import acts
+from tests.dropin.celery_side import CelerySide, celery_pair
+from tests.dropin.sides import deployed, new_id, start_workers
+from tests.support.processes import clean_environment
+from tests.support.waiting import PATIENCE, is_alive, until
+
+pytestmark = pytest.mark.xdist_group("dropin-celery-differences")
+
+
+@pytest.fixture(scope="module")
+def sides(tmp_path_factory):
+    with celery_pair(tmp_path_factory, broadcast=True) as pair:
+        yield start_workers(pair, "-c", 1)
+
+
+def results(sides, *act):
+    return [side.outcome(side.start(*act))[1] for side in sides]
+
+
+def test_in_memory_state_does_not_outlive_a_job(sides):
+    assert results(sides, acts.count_calls) == [1, 1]
+    assert results(sides, acts.count_calls) == [2, 1]
+
+
+def test_a_result_that_cannot_be_pickled_fails_as_bad_result(sides):
+    stock, guarded = sides
+    job_id = guarded.start(jobs.return_lock)
+
+    guarded.check_record(job_id, "failed", "bad-result")
+    assert guarded.outcome(job_id)[0] == "FAILURE"
+    assert stock.outcome(stock.start(jobs.return_lock))[:2] == ("FAILURE", "EncodeError")
+
+
+def test_stdout_is_a_pipe(sides):
+    assert results(sides, acts.stdout_kind) == [str(sides[0].worker.log_path), "pipe"]
+
+
+@pytest.mark.parametrize("leave", [acts.leave_a_process, acts.leave_a_thread])
+def test_what_a_job_leaves_running_is_ended(sides, leave):
+    assert [is_alive(pid) for pid in results(sides, leave)] == [True, False]
+
+
+def test_a_socket_that_the_worker_opened_is_shared_by_its_jobs(sides):
+    _, side = sides
+    sent = [side.start(acts.socket_identity) for _ in range(2)]
+
+    first, second = map(side.outcome, sent)
+
+    assert first == second
+    assert first[0] == "SUCCESS"
+    assert side.started(sent[0])["pid"] != side.started(sent[1])["pid"]
+
+
+def test_sys_exit_fails_the_job_and_not_the_pools_process(sides):
+    stock, guarded = sides
+    job_id = guarded.start(jobs.call_exit, 0)
+
+    guarded.check_record(job_id, "failed", "exit-code")
+    assert "sys.exit(0)" in guarded.outcome(job_id)[2]
+    assert stock.outcome(stock.start(jobs.call_exit, 0))[:2] == ("FAILURE", "WorkerLostError")
+
+
+def test_acks_late_allows_three_reruns_after_aborted_and_none_after_a_crash(sides):
+    _, side = sides
+
+    killed, crashed = (side.start(act, task="acking_late") for act in (acts.get_killed, jobs.segfault))
+
+    side.check_record(killed, "aborted", "signal", attempts=["aborted"] * 4)
+    side.check_record(crashed, "crashed", "segfault")
+    assert (side.runs(killed), side.runs(crashed)) == (4, 1)
+
+
+def test_terminate_stores_revoked_once_the_job_has_stopped_and_ends_the_chain(sides):
+    _, side = sides
+    job = side.act(jobs.cooperate, "never", "saved").set(task_id=new_id()).on_error(side.task("errback").s("errback"))
+    rest = chain(job, side.act(acts.echo)).delay()
+    until(lambda: side.client.get(job.id).progress)
+
+    side.app.control.revoke(job.id, terminate=True, destination=[side.worker.name], reply=True, timeout=PATIENCE)
+
+    side.noted("told")
+    assert (side.client.get(job.id).state, side.status(job.id)) == ("stopping", "PENDING")
+    side.release("saved")
+    side.check_record(job.id, "killed-by-user", "revoke")
+    assert [side.outcome(job_id)[0] for job_id in (job.id, rest.id)] == ["REVOKED", "REVOKED"]
+    assert side.noted("errback") == [job.id, "TaskRevokedError"]
+
+
+@pytest.mark.parametrize("task", ["act", "plain"])
+def test_a_message_with_an_eta_is_not_listed_as_scheduled(sides, task):
+    def is_listed(side):
+        job_id = side.start(acts.echo, task=task, eta=datetime.now(timezone.utc) + timedelta(hours=1))
+        side.outcome(side.send("add", 1, 1))  # so the worker has had the message
+        scheduled = side.app.control.inspect([side.worker.name], timeout=PATIENCE).scheduled()[side.worker.name]
+        return job_id in [entry["request"]["id"] for entry in scheduled]
+
+    assert [is_listed(side) for side in sides] == [True, False]
+
+
+def test_a_guarded_broadcast_task_runs_on_one_worker_only(sides):
+    _, side = sides
+    second = side.start_worker("-c", 1)
+    second.logged(side.READY)
+    plain = new_id()
+
+    def reaches_both():  # a worker subscribes to broadcasts a moment after it is ready
+        side.start(acts.echo, task="plain", queue="everyone", task_id=plain)
+        return len({start["pid"] for start in side.lines(f"{plain}-started")}) == 2
+
+    until(reaches_both)
+
+    job_id = side.start(acts.echo, queue="everyone")
+
+    side.check_record(job_id, "succeeded")
+    until(lambda: "this copy is dropped" in side.worker.log + second.log, "the other worker to drop its copy")
+    second.kill_all()
+    assert side.runs(job_id) == 1
+
+
+@pytest.mark.parametrize(("decorator", "declared"), [("app.task", False), ("celery.shared_task", True)])
+def test_the_options_of_a_shared_task_are_checked_at_first_use(server, decorator, declared):
+    program = f"""
+import celery
+from jobguard.celery import GuardedTask
+
+app = celery.Celery(broker={server.url!r})
+
+@{decorator}(base=GuardedTask, max_memory="plenty")
+def train(): ...
+
+print("declared")
+train.delay()
+"""
+    ran = subprocess.run([sys.executable, "-c", program], env=clean_environment(), capture_output=True, text=True)
+
+    assert "ConfigError" in ran.stderr
+    assert "plenty" in ran.stderr.splitlines()[-1]
+    assert ("declared" in ran.stdout) is declared
+
+
+def test_reject_without_requeue_does_not_dead_letter(tmp_path_factory):
+    def dead_letters(side):
+        name = f"{side.app.conf.task_default_queue}-dead"
+        with side.app.connection_for_write() as connection:
+            dead = Queue(name)(connection.default_channel)
+            dead.declare()
+            job_id = side.send("reject_once", False)
+            side.check_record(job_id, "failed", "rejected")
+            # This one is dead-lettered on either side, and after the first.
+            last = side.send("reject_plainly")
+            found = []
+            while last not in found:
+                found.append(until(lambda: dead.get(no_ack=True), "a dead letter").headers["id"])
+        return found == [job_id, last]
+
+    with skip_if_unavailable(), RabbitServer(tmp_path_factory.mktemp("rabbit"), consumer_timeout=600) as rabbit:
+        makers = [
+            functools.partial(CelerySide, guarded=guarded, broker_url=rabbit.url, dead_letters_of=new_id())
+            for guarded in (False, True)
+        ]
+        with deployed(tmp_path_factory, *makers) as sides:
+            assert [dead_letters(side) for side in start_workers(sides, "-c", 1)] == [True, False]
