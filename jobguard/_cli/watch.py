@@ -39,6 +39,10 @@ class _Everything:
     def scopes(self) -> list[str]:
         return sorted({scope for part in self.parts for scope in part.scopes()})
 
+    def patrol(self) -> None:
+        for part in self.parts:
+            part.patrol()
+
     def _part(self, step: Step) -> Settling:
         return next(part for part in self.parts if step.stored.scope in part.scopes())
 
