@@ -120,10 +120,12 @@ class Meter:
         counted, most = sum(anonymous[pid] for pid in forks), self._most_of_forks(forks)
         if counted > most:
             anonymous.update({pid: anonymous[pid] * most // counted for pid in forks})
-        self._anonymous, self._shared = anonymous, sum(shared.values())
+        # Shared memory counts in full even if outsiders map it too, or a limit would depend on their coming and going.
+        mapped = [self._last[pid].shared for pid in shared]
+        self._anonymous, self._shared = anonymous, max([sum(shared.values()), *mapped])
         self._exact_at, self._exact_cost = time.monotonic(), time.thread_time() - started
         by_pid = {pid: anonymous[pid] + shared[pid] for pid in anonymous}
-        return Reading(sum(by_pid.values()), by_pid)
+        return Reading(sum(anonymous.values()) + self._shared, by_pid)
 
     def _most_of_forks(self, forks: dict[int, tuple[int, Share]]) -> int:
         """A second opinion on what the worker's forks hold, given each one's parent and share.

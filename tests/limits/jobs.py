@@ -79,6 +79,17 @@ def hold_shared(mebibytes, readers):
     touch("held")
 
 
+def share_with_jobs(mebibytes):
+    kept.append(mmap.mmap(-1, mebibytes * MIB))
+    kept[-1].write(b"x" * (mebibytes * MIB))
+
+
+def hold_the_workers_shared(mebibytes):
+    assert kept[-1].find(b"y", 0) < 0
+    take(mebibytes)
+    hold()
+
+
 def hold_in_families(mebibytes, families):
     """Each family has memory of its own, which its two processes share."""
 
@@ -174,6 +185,18 @@ def share_a_tensor():
     torch.ones(32 * MIB, dtype=torch.uint8).share_memory_()
 
 
+def fail_as_cuda_does():
+    import torch
+
+    raise torch.OutOfMemoryError("only the class tells")
+
+
+def make_a_vast_tensor():
+    import torch
+
+    torch.empty(1 << 60, dtype=torch.uint8)
+
+
 def keep_active(how, seconds):
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
@@ -219,10 +242,14 @@ def draw_bars():
     sys.stderr.write("\nafter the bar\r\n")
 
 
+def take_when_told(mebibytes):
+    wait_for("take")
+    hold(mebibytes, "taken")
+
+
 def take_while_printing(mebibytes):
     threading.Thread(target=flood, args=(64,), daemon=True).start()
-    wait_for("take")
-    hold(mebibytes)
+    take_when_told(mebibytes)
 
 
 def burn(seconds):

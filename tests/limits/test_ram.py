@@ -70,6 +70,12 @@ def test_shared_memory_counts(start_either):
     assert start_either().run(jobs.hold_shared, 200, 1, max_memory=LIMIT).ending == OVER_LIMIT
 
 
+def test_shared_memory_counts_in_full_though_an_outsider_maps_it_too(start):
+    worker = start(setup="jobs.take(50); jobs.share_with_jobs(70)")
+
+    assert worker.run(jobs.hold_the_workers_shared, 40, max_memory=LIMIT).ending == OVER_LIMIT
+
+
 def test_page_cache_does_not_count(start_either, tmp_path):
     if subprocess.check_output(["stat", "-fc", "%T", tmp_path]).strip() == b"tmpfs":
         pytest.skip("the temporary folder is in memory")

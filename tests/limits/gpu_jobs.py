@@ -1,0 +1,51 @@
+"""Jobs for the GPU tests."""
+
+import ctypes
+import os
+import sys
+import types
+
+from tests.limits import jobs
+from tests.support.nvml import Scenario
+
+GIB = 1 << 30
+
+
+def use(*holdings):
+    """One process for each holding, which is the keywords of `Scenario.use`. The first is the job's own."""
+    first, *others = holdings
+    for holding in others:
+        Scenario().use(jobs.fork(jobs.wait_for, "never"), **holding)
+    Scenario().use(os.getpid(), **first)
+    jobs.hold()
+
+
+def use_through_cuda(library, size):
+    ctypes.CDLL(library)
+    use({"size": size})
+
+
+def reserve_in_torch():
+    """Stands in for PyTorch's count of its own memory, which is as many GiB as the file `reserved` says."""
+
+    def memory_reserved(index):
+        with open("reserved") as file:
+            return int(file.read()) * GIB if index == 1 else 0
+
+    cuda = types.SimpleNamespace(is_initialized=lambda: True, device_count=lambda: 2, memory_reserved=memory_reserved)
+    sys.modules["torch"] = types.SimpleNamespace(cuda=cuda)
+    jobs.hold()
+
+
+def fill_real_gpu(mebibytes):
+    import torch
+
+    jobs.kept.append(torch.ones(mebibytes << 20, dtype=torch.uint8, device="cuda"))
+    torch.cuda.synchronize()
+    jobs.hold()
+
+
+def exceed_real_gpu():
+    import torch
+
+    torch.empty(2 * torch.cuda.get_device_properties(0).total_memory, dtype=torch.uint8, device="cuda")

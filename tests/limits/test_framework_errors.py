@@ -1,0 +1,51 @@
+"""Exceptions that mean "out of memory". Only PyTorch is installed, so the others are look-alikes."""
+
+import pytest
+
+from jobguard._process.outcome import classify
+from tests.limits import jobs
+
+TENSORFLOW = ("tensorflow.python.framework.errors_impl.ResourceExhaustedError", Exception)
+JAX_TEXT = "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1024 bytes."
+
+
+def look_alike(path, base, text):
+    module, _, name = path.rpartition(".")
+    return type(name, (base,), {"__module__": module})(text)
+
+
+@pytest.mark.parametrize(
+    ("path", "base", "text", "fault"),
+    [
+        (*TENSORFLOW, "OOM when allocating tensor with shape[8] on /job:localhost/device:GPU:0", "gpu"),
+        (*TENSORFLOW, "OOM when allocating tensor with shape[8] on /job:localhost/device:CPU:0", "allocation"),
+        (*TENSORFLOW, "data.tfrecord; Too many open files", None),
+        ("jaxlib.xla_extension.XlaRuntimeError", RuntimeError, JAX_TEXT, "gpu"),
+        ("jaxlib._jax.XlaRuntimeError", RuntimeError, JAX_TEXT, "gpu"),
+        ("jax.errors.JaxRuntimeError", RuntimeError, JAX_TEXT, "gpu"),
+        ("jax.errors.JaxRuntimeError", RuntimeError, "INVALID_ARGUMENT: bad shape", None),
+        ("cupy.cuda.memory.OutOfMemoryError", MemoryError, "Out of memory allocating 1,024 bytes", "gpu"),
+        ("cupy_backends.cuda.api.runtime.CUDARuntimeError", RuntimeError, "cudaErrorMemoryAllocation: no", "gpu"),
+        ("cupy_backends.cuda.api.driver.CUDADriverError", RuntimeError, "CUDA_ERROR_OUT_OF_MEMORY: no", "gpu"),
+        ("builtins.RuntimeError", RuntimeError, "CUDA error: out of memory", "gpu"),
+        ("grpc.RpcError", Exception, "RESOURCE_EXHAUSTED: over quota", None),
+        ("myapp.OutOfMemoryError", Exception, "a cache is full", None),
+    ],
+)
+def test_an_error_is_told_by_its_class_and_text(path, base, text, fault):
+    assert classify(look_alike(path, base, text)) == fault
+
+
+def test_a_memory_error_ends_as_oom(start):
+    end = start().run(jobs.allocate_too_much)
+
+    assert end.ending == ("oom", "allocation")
+    assert "in allocate_too_much" in end.evidence.stack
+
+
+def test_pytorchs_errors_end_as_oom(start):
+    pytest.importorskip("torch")
+    worker = start(setup="import torch")
+
+    assert worker.run(jobs.fail_as_cuda_does).ending == ("oom", "gpu")
+    assert worker.run(jobs.make_a_vast_tensor).ending == ("oom", "allocation")

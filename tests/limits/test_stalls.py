@@ -1,0 +1,19 @@
+"""`stall_timeout`."""
+
+from tests.limits import jobs
+
+
+def test_progress_or_output_from_any_process_keeps_a_job_alive(start):
+    worker = start()
+
+    active = [worker.submit(jobs.keep_active, how, 3, stall_timeout=2) for how in ("progress", "output", "child")]
+
+    assert [job.wait().state for job in active] == ["succeeded"] * 3
+
+
+def test_a_stall_records_the_stack_of_every_thread(start):
+    end = start().run(jobs.deadlock, stall_timeout=1)
+
+    assert end.ending == ("timeout", "stalled")
+    assert "in deadlock" in end.evidence.stack
+    assert "in stuck_in_a_thread" in end.evidence.stack
