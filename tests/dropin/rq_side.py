@@ -77,7 +77,9 @@ class StockRq(Side):
 
     def registries(self, job_id):
         kinds = ("started", "finished", "failed", "deferred", "scheduled", "canceled")
-        return [kind for kind in kinds if job_id in getattr(self.queue, f"{kind}_job_registry").get_job_ids()]
+        held = {kind: getattr(self.queue, f"{kind}_job_registry").get_job_ids() for kind in kinds}
+        # RQ 2.0 lists a started job with its execution's id behind it.
+        return [kind for kind in kinds if any(entry.startswith(job_id) for entry in held[kind])]
 
     def check_record(self, job_id, state, reason=None, **expected):
         if not self.guarded:

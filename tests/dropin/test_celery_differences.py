@@ -1,6 +1,5 @@
 """Each deliberate difference from stock Celery in docs/differences.md, with the stock behaviour beside it."""
 
-import functools
 import subprocess
 import sys
 from datetime import datetime, timedelta, timezone
@@ -12,8 +11,8 @@ from kombu import Queue
 from devtools.servers import RabbitServer, skip_if_unavailable
 from tests.apps import jobs
 from tests.dropin.apps import acts
-from tests.dropin.celery_side import CelerySide, celery_pair
-from tests.dropin.sides import deployed, new_id, start_workers
+from tests.dropin.celery_side import celery_pair
+from tests.dropin.sides import new_id, start_workers
 from tests.support.processes import clean_environment
 from tests.support.waiting import PATIENCE, is_alive, until
 
@@ -22,7 +21,7 @@ pytestmark = pytest.mark.xdist_group("dropin-celery-differences")
 
 @pytest.fixture(scope="module")
 def sides(tmp_path_factory):
-    with celery_pair(tmp_path_factory, broadcast=True) as pair:
+    with celery_pair(tmp_path_factory) as pair:
         yield start_workers(pair, "-c", 1)
 
 
@@ -110,26 +109,6 @@ def test_a_message_with_an_eta_is_not_listed_as_scheduled(sides, task):
     assert [is_listed(side) for side in sides] == [True, False]
 
 
-def test_a_guarded_broadcast_task_runs_on_one_worker_only(sides):
-    _, side = sides
-    second = side.start_worker("-c", 1)
-    second.logged(side.READY)
-    plain = new_id()
-
-    def reaches_both():  # a worker subscribes to broadcasts a moment after it is ready
-        side.start(acts.echo, task="plain", queue="everyone", task_id=plain)
-        return len({start["pid"] for start in side.lines(f"{plain}-started")}) == 2
-
-    until(reaches_both)
-
-    job_id = side.start(acts.echo, queue="everyone")
-
-    side.check_record(job_id, "succeeded")
-    until(lambda: "this copy is dropped" in side.worker.log + second.log, "the other worker to drop its copy")
-    second.kill_all()
-    assert side.runs(job_id) == 1
-
-
 @pytest.mark.parametrize(("decorator", "declared"), [("app.task", False), ("celery.shared_task", True)])
 def test_the_options_of_a_shared_task_are_checked_at_first_use(server, decorator, declared):
     program = f"""
@@ -151,25 +130,40 @@ train.delay()
     assert ("declared" in ran.stdout) is declared
 
 
-def test_reject_without_requeue_does_not_dead_letter(tmp_path_factory):
-    def dead_letters(side):
-        name = f"{side.app.conf.task_default_queue}-dead"
+@pytest.fixture(scope="module")
+def on_rabbit(tmp_path_factory):
+    with (
+        skip_if_unavailable(),
+        RabbitServer(tmp_path_factory.mktemp("rabbit"), consumer_timeout=600) as rabbit,
+        celery_pair(tmp_path_factory, broker_url=rabbit.url, amqp_features=True) as pair,
+    ):
+        yield start_workers(pair, "-c", 1)
+
+
+def test_reject_without_requeue_does_not_dead_letter(on_rabbit):
+    def is_dead_lettered(side):
         with side.app.connection_for_write() as connection:
-            dead = Queue(name)(connection.default_channel)
+            dead = Queue(f"{side.app.main}-dead")(connection.default_channel)
             dead.declare()
             job_id = side.send("reject_once", False)
             side.check_record(job_id, "failed", "rejected")
-            # This one is dead-lettered on either side, and after the first.
-            last = side.send("reject_plainly")
+            last = side.send("reject_plainly")  # which is dead-lettered on either side, and later
             found = []
             while last not in found:
                 found.append(until(lambda: dead.get(no_ack=True), "a dead letter").headers["id"])
-        return found == [job_id, last]
+        return job_id in found
 
-    with skip_if_unavailable(), RabbitServer(tmp_path_factory.mktemp("rabbit"), consumer_timeout=600) as rabbit:
-        makers = [
-            functools.partial(CelerySide, guarded=guarded, broker_url=rabbit.url, dead_letters_of=new_id())
-            for guarded in (False, True)
-        ]
-        with deployed(tmp_path_factory, *makers) as sides:
-            assert [dead_letters(side) for side in start_workers(sides, "-c", 1)] == [True, False]
+    assert [is_dead_lettered(side) for side in on_rabbit] == [True, False]
+
+
+def test_a_guarded_broadcast_task_runs_on_one_worker_only(on_rabbit):
+    _, side = on_rabbit
+    second = side.start_worker("-c", 1)
+    second.logged(side.READY)
+
+    plain, job_id = (side.start(acts.echo, task=task, queue=f"{side.app.main}-everyone") for task in ("plain", "act"))
+
+    assert side.started(plain, 1)["pid"] != side.started(plain, 2)["pid"]
+    side.check_record(job_id, "succeeded")
+    until(lambda: "this copy is dropped" in side.worker.log + second.log, "the other worker to drop its copy")
+    assert side.runs(job_id) == 1

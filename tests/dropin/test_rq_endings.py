@@ -119,11 +119,11 @@ def test_a_waiting_job_that_is_cancelled_never_runs_and_calls_no_callback(sides)
 
 def test_retry_also_follows_a_crash(sides):
     def scenario(side):
-        job_id = side.start(jobs.segfault, retry=Retry(1))
-        side.check_record(job_id, "crashed", "segfault", attempts=["crashed", "crashed"])
-        return side.settled(job_id), side.runs(job_id)
+        job_id = side.start(acts.crash_at_first, new_id(), retry=Retry(1))
+        side.check_record(job_id, "succeeded", attempts=["crashed", "succeeded"])
+        return side.outcome(job_id)
 
-    assert alike(sides, scenario) == ("failed", 2)
+    assert alike(sides, scenario) == ("finished", 2)
 
 
 @pytest.fixture(scope="module")

@@ -55,6 +55,13 @@ def fail_at_first(key, failures):
     return run
 
 
+def crash_at_first(key):
+    try:
+        return fail_at_first(key, 1)
+    except DivergedError:
+        jobs.segfault()
+
+
 def get_killed():
     os.kill(os.getpid(), signal.SIGKILL)
 

@@ -20,12 +20,10 @@ class App(celery.Celery):
 def make_app(name, guarded, settings):
     app = App(name, task_cls="jobguard.celery:GuardedTask" if guarded else None, set_as_current=False)
     settings = dict(settings)
-    if settings.pop("broadcast", False):
-        settings["task_queues"] = [Queue("celery"), Broadcast("everyone")]
-    if queue := settings.pop("dead_letters_of", None):
-        arguments = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": f"{queue}-dead"}
-        settings["task_queues"] = [Queue(queue, Exchange(queue), queue, queue_arguments=arguments)]
-        settings["task_default_queue"] = queue
+    if settings.pop("amqp_features", False):
+        dead_letters = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": f"{name}-dead"}
+        own = Queue(name, Exchange(name), name, queue_arguments=dead_letters)
+        settings.update(task_queues=[own, Broadcast(f"{name}-everyone")], task_default_queue=name)
     app.conf.update(broker_connection_retry_on_startup=True, **settings)
     _add_acts(app)
     _add_users_of_the_task_api(app)
