@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 from jobguard._model.states import LIVE, State
 from jobguard._store.connection import reaching
@@ -13,7 +14,55 @@ from jobguard._store.store import PREFIX, Store
 from jobguard._store.stored import UNRESPONSIVE_AFTER, Stored
 
 _GROUPS = f"{PREFIX}groups"
+_GROUP = f"{PREFIX}group:"
 _GROUPS_AT_ONCE = 16
+_PAGE = 400
+# The bounds that lua/1_records.lua counts under. It writes no counter for a bucket that is still empty.
+BUCKETS = {"duration": (1, 10, 60, 600, 3600, 14400, 86400, 345600), "memory": (0.25, 0.5, 0.75, 0.9, 1)}
+
+# One page of the groups that match and hold a job. There may be tens of thousands of groups, which are far quicker
+# to sift here than to send. It answers with a cursor or, for the "top" page, the time that no other group passes.
+_READ_GROUPS = """
+local prefix, query, pattern, cursor, page, oldest = unpack(ARGV)
+local wanted, flat, found = cjson.decode(query), nil, {}
+oldest = tonumber(oldest)
+if cursor == 'top' then
+  flat = redis.call('ZREVRANGE', KEYS[1], 0, page - 1, 'WITHSCORES')
+  cursor = flat[2 * page] or '-1'
+else
+  cursor, flat = unpack(redis.call('ZSCAN', KEYS[1], cursor, 'MATCH', pattern, 'COUNT', page))
+end
+for i = 1, #flat, 2 do
+  if tonumber(flat[i + 1]) >= oldest then
+    local group = flat[i]
+    local state, queue, name = unpack(cjson.decode(group))
+    if (not wanted.states or wanted.states[state]) and (wanted.queue or queue) == queue
+        and (wanted.name or name) == name then
+      local newest = redis.call('ZREVRANGE', prefix .. group, 0, 0, 'WITHSCORES')[2]
+      if not newest then
+        redis.pcall('ZREM', KEYS[1], group)  -- its next job enters it again. A read-only Redis may refuse.
+      elseif tonumber(newest) >= oldest then
+        found[#found + 1] = {newest, group, redis.call('ZCARD', prefix .. group)}
+      end
+    end
+  end
+end
+return cjson.encode({cursor, found})
+"""
+
+# Records expire roughly in order, so where one has gone, the older ones of its group mostly have too.
+_DROP_EXPIRED = """
+for _, run in ipairs(redis.call('ZRANGE', KEYS[1], 0, ARGV[2])) do
+  if redis.call('EXISTS', ARGV[1] .. run) == 0 then redis.call('ZREM', KEYS[1], run) end
+end
+"""
+
+
+class _Group(NamedTuple):
+    newest: float
+    name: str
+    """Its state, queue and job name, as a JSON array."""
+    size: int
 
 
 @dataclass(frozen=True)
@@ -46,12 +95,45 @@ def _now(store: Store) -> float:
     return float(seconds + microseconds / 1e6)
 
 
-def _groups(store: Store, selection: Selection) -> list[tuple[str, float]]:
-    """The keys of the groups that match, each with the time of its newest job, newest first."""
-    groups: Any = store.redis.zrevrange(_GROUPS, 0, -1, withscores=True)
-    return [
-        (f"{PREFIX}group:{group.decode()}", newest) for group, newest in groups if selection.admits(*json.loads(group))
-    ]
+def _pattern(selection: Selection) -> str:
+    """A glob that every matching group fits, so that Redis drops most others before Lua sees them."""
+    state = "".join(f"[{''.join(letters)}]" for letters in zip(*(one[:3] for one in selection.states), strict=True))
+    if not selection.queue and not selection.name:
+        return f'?"{state}*'
+    # From the first odd character on, anything goes: it may be escaped in the JSON, or mean something in a glob.
+    queue, name = (re.sub(r"(?as)[^\w.:-].*", "*", text or "*") for text in (selection.queue, selection.name))
+    return f'?"{state}*","{queue}","{name}"]'
+
+
+def _page(store: Store, selection: Selection, cursor: str, oldest: float) -> tuple[str, list[_Group]]:
+    states = dict.fromkeys(selection.states, True)
+    wanted = {"states": states or None, "queue": selection.queue, "name": selection.name}
+    query = json.dumps({name: value for name, value in wanted.items() if value is not None})
+    arguments = (_GROUPS, _GROUP, query, _pattern(selection), cursor, _PAGE, repr(oldest))
+    cursor, found = json.loads(store.redis.execute_command("EVAL", _READ_GROUPS, 1, *arguments))
+    return cursor, [_Group(float(newest), group, size) for newest, group, size in found]
+
+
+def _groups(store: Store, selection: Selection, oldest: float = 0, limit: int | None = None) -> list[_Group]:
+    """The groups that match, newest first. With `limit`, those that can hold one of the newest `limit` jobs."""
+    found: dict[str, _Group] = {}
+
+    def add(groups: list[_Group]) -> None:
+        nonlocal oldest
+        found.update({group.name: group for group in groups})
+        if limit and groups and len(found) >= limit:
+            oldest = sorted(group.newest for group in found.values())[-limit]
+
+    # The most recent groups often settle it. Beyond them only ZSCAN is sure to miss none while jobs move.
+    unread, groups = _page(store, selection, "top", oldest)
+    add(groups)
+    cursor = "0"
+    while float(unread) >= oldest:
+        cursor, groups = _page(store, selection, cursor, oldest)
+        add(groups)
+        if cursor == "0":
+            break
+    return sorted(found.values(), reverse=True)[:limit]
 
 
 def select(store: Store, selection: Selection, limit: int) -> list[Stored]:
@@ -59,9 +141,13 @@ def select(store: Store, selection: Selection, limit: int) -> list[Stored]:
     with reaching(store.redis):
         now = _now(store)
         oldest = 0 if selection.since is None else now - selection.since
-        groups = _groups(store, selection)
         while True:
-            found = _newest(store, groups, oldest, limit)
+            groups = _groups(store, selection, oldest, limit)
+            # With that many groups, their newest jobs alone fill the list, so nothing older need be read.
+            floor = groups[-1].newest if len(groups) == limit else oldest
+            found = _newest(store, groups, floor, limit)
+            if len(found) < limit and floor > oldest:  # one of them has just moved
+                found = _newest(store, groups, oldest, limit)
             pipeline = store.redis.pipeline(transaction=False)
             for _, run, _ in found:
                 pipeline.hgetall(f"{PREFIX}run:{run}")
@@ -71,6 +157,8 @@ def select(store: Store, selection: Selection, limit: int) -> list[Stored]:
                 break
             for key, run in expired:
                 pipeline.zrem(key, run)
+            for key in {key for key, _ in expired}:
+                pipeline.execute_command("EVAL", _DROP_EXPIRED, 1, key, f"{PREFIX}run:", _PAGE)
             pipeline.execute()
     records = [
         Stored(run, {name.decode(): value.decode(errors="replace") for name, value in fields.items()}, now)
@@ -79,11 +167,11 @@ def select(store: Store, selection: Selection, limit: int) -> list[Stored]:
     return [stored for stored in records if not selection.states or stored.state in selection.states]
 
 
-def _newest(store: Store, groups: list[tuple[str, float]], oldest: float, limit: int) -> list[tuple[float, str, str]]:
+def _newest(store: Store, groups: list[_Group], oldest: float, limit: int) -> list[tuple[float, str, str]]:
     best: dict[str, tuple[float, str, str]] = {}  # by run, since one may move between groups as we read
     found: list[tuple[float, str, str]] = []
     for start in range(0, len(groups), _GROUPS_AT_ONCE):
-        keys = [key for key, newest in groups[start : start + _GROUPS_AT_ONCE] if newest >= oldest]
+        keys = [_GROUP + group.name for group in groups[start : start + _GROUPS_AT_ONCE] if group.newest >= oldest]
         if not keys:
             break
         pipeline = store.redis.pipeline(transaction=False)
@@ -101,20 +189,17 @@ def census(store: Store) -> Census:
     scopes = store.scopes()
     with reaching(store.redis):
         now = _now(store)
-        groups = [key for key, _ in _groups(store, Selection(states=LIVE))]
+        groups = _groups(store, Selection(states=LIVE))
         pipeline = store.redis.pipeline(transaction=False)
         pipeline.hgetall(f"{PREFIX}stats")
         pipeline.zcount(f"{PREFIX}leases", "-inf", now - UNRESPONSIVE_AFTER)
-        for key in groups:
-            pipeline.zcard(key)
         for scope in scopes:
             pipeline.zcount(f"{PREFIX}todo:{scope}", "-inf", now)
             pipeline.zrange(f"{PREFIX}todo:{scope}", 0, 0, withscores=True)
-        counters, unresponsive, *rest = pipeline.execute()
+        counters, unresponsive, *todos = pipeline.execute()
     live = dict.fromkeys(LIVE, 0)
-    for key, count in zip(groups, rest, strict=False):
-        live[State(json.loads(key.removeprefix(f"{PREFIX}group:"))[0])] += count
-    todos = rest[len(groups) :]
+    for group in groups:
+        live[State(group.name.split('"')[1])] += group.size
     due = [
         (scope, count, first)
         for scope, count, first in zip(scopes, todos[::2], todos[1::2], strict=True)

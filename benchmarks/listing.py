@@ -1,0 +1,169 @@
+"""How long `ls`, the list page and /metrics take with 100,000 records stored.
+
+Run it alone with `python -m benchmarks.listing [RECORDS]`. Its private Redis grows to about 1.3 GiB.
+"""
+
+from __future__ import annotations
+
+import json
+import multiprocessing
+import random
+import statistics
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Callable
+from multiprocessing.synchronize import Event
+
+import redis
+
+from devtools.servers import RedisServer
+from jobguard import Client, State
+from jobguard._model.states import Ending
+from jobguard._model.units import format_size
+from jobguard._store import listing
+from jobguard._store.keeper import keeper_for
+from jobguard._store.lease import Lease
+from jobguard._store.requests import Delivery, Job, Policy
+from jobguard._store.store import Store
+from jobguard._web.pages import read_sections
+from jobguard.web import create_app
+
+NAMES, QUEUES = 300, 12
+RUNNING, QUEUED = 100, 2000
+REPEATS = 21
+GIB = 1 << 30
+ENDINGS = {
+    Ending(State.SUCCEEDED, None, "The job succeeded."): 85,
+    Ending(State.FAILED, "exception", "The job raised ValueError: bad batch."): 7,
+    Ending(State.OOM, "limit", "Used 8.1 GiB of its 8 GiB max_memory."): 3,
+    Ending(State.KILLED_BY_USER, "cancel", "Cancelled by user:42 from web-1 (wrong dataset)."): 2,
+    Ending(State.TIMEOUT, "runtime", "Ran past its max_runtime of 6 h."): 1,
+    Ending(State.CRASHED, "segfault", "The job died of a segmentation fault."): 1,
+    Ending(State.ABORTED, "worker-shutdown", "The worker was shut down."): 1,
+}
+
+
+def _evidence(*, long: bool) -> bytes:
+    """A long job fills every bounded field: both curves and all three tails of output."""
+    output = "epoch 17/100  step 1234/5000  loss 0.4321  lr 0.0003  412 samples/s\n" * (240 if long else 8)
+    curve = [(step * 12.345, 4 * GIB + step * 9_876_543) for step in range(240 if long else 30)]
+    evidence = {
+        "memory": curve[-1][1],
+        "peak_memory": curve[-1][1],
+        "memory_limit": 8 * GIB,
+        "memory_curve": curve,
+        "gpu_memory_curve": curve if long else [],
+        "processes": [{"pid": 4000 + rank, "name": "python", "memory": GIB} for rank in range(5)],
+        "output": output,
+        "stdout": output[-8192:],
+        "stderr": output[-8192:] if long else "",
+    }
+    return json.dumps(evidence, separators=(",", ":")).encode()
+
+
+def _fill(url: str, records: int, filled: Event) -> None:
+    """Store the records, then stay, as the worker whose heartbeat keeps the running ones alive."""
+    store, chance = Store(url), random.Random(0)
+    keeper = keeper_for(store)
+    evidence = {long: _evidence(long=long) for long in (False, True)}
+
+    def any_job() -> Job:
+        name, queue = f"tasks.train_{chance.randrange(NAMES)}", f"queue-{chance.randrange(QUEUES)}"
+        return Job(str(uuid.uuid4()), name, queue, f"celery:{name}")
+
+    def start(job: Job, *, long: bool) -> Lease:
+        store.enqueued(job, job.id)
+        lease = Lease(keeper, job, Delivery(job.id), Policy())
+        lease.start()
+        lease.note(progress=b'{"step":17,"total":100,"info":{"loss":0.43}}', evidence=evidence[long])
+        return lease
+
+    # The running jobs are the oldest, as long ones are, so no listing finds them by luck.
+    for _ in range(RUNNING):
+        keeper.hold(start(any_job(), long=True))
+    for ending in chance.choices(list(ENDINGS), list(ENDINGS.values()), k=records - RUNNING - QUEUED):
+        lease = start(any_job(), long=chance.random() < 0.2)
+        lease.finish(ending, memory_share=chance.random())
+        lease.written()
+    for _ in range(QUEUED):
+        job = any_job()
+        store.enqueued(job, job.id)
+    filled.set()
+    if parent := multiprocessing.parent_process():
+        parent.join()
+
+
+def _cases(url: str) -> dict[str, Callable[[], object]]:
+    client, store, browser = Client(url), Store(url), create_app(url).test_client()
+
+    def fetch(path: str) -> None:
+        if (status := browser.get(path).status_code) != 200:
+            raise RuntimeError(f"{path} answered {status}")
+
+    return {
+        "ls": client.list_jobs,
+        "ls --state running": lambda: client.list_jobs(state="running"),
+        "ls --state succeeded": lambda: client.list_jobs(state="succeeded"),
+        "ls --state oom": lambda: client.list_jobs(state="oom"),
+        "ls --queue": lambda: client.list_jobs(queue="queue-3"),
+        "ls --name": lambda: client.list_jobs(name="tasks.train_7"),
+        "ls --name, with no match": lambda: client.list_jobs(name="tasks.other"),
+        "ls --state --queue --since": lambda: client.list_jobs(state="crashed", queue="queue-3", since="1h"),
+        "list page, store": lambda: read_sections(client),
+        "list page, whole request": lambda: fetch("/"),
+        "/metrics, store": lambda: listing.census(store),
+        "/metrics, whole request": lambda: fetch("/metrics"),
+    }
+
+
+def _measure(action: Callable[[], object], admin: redis.Redis) -> tuple[list[float], ...]:
+    """For each repeat, in ms: wall time, the CPU time of the caller and Redis, and Redis's slowest command."""
+
+    def cpu_time() -> float:
+        used = admin.info("cpu")
+        return time.process_time() + used["used_cpu_user"] + used["used_cpu_sys"]
+
+    action()
+    walls, cpus, slowest = [], [], []
+    for _ in range(REPEATS):
+        admin.slowlog_reset()
+        cpu_before, started = cpu_time(), time.perf_counter()
+        action()
+        walls.append((time.perf_counter() - started) * 1000)
+        cpus.append((cpu_time() - cpu_before) * 1000)
+        logged = [entry for entry in admin.slowlog_get(1000) if not entry["command"].upper().startswith(b"SLOWLOG")]
+        slowest.append(max((entry["duration"] for entry in logged), default=0) / 1000)
+    return walls, cpus, slowest
+
+
+def main(records: int = 100_000) -> None:
+    context = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder, RedisServer(folder) as server:
+        filled = context.Event()
+        worker = context.Process(target=_fill, args=(server.url, records, filled), daemon=True)
+        worker.start()
+        try:
+            while not filled.wait(1):
+                if not worker.is_alive():
+                    raise RuntimeError("the records could not be stored")
+            admin = server.client()
+            admin.config_set("slowlog-log-slower-than", 50)
+            admin.config_set("slowlog-max-len", 1000)
+            info = admin.info()
+            print(f"Listing: {records:,} records of {NAMES} names on {QUEUES} queues, {RUNNING} of them running.")
+            print(f"Redis {info['redis_version']} holds {format_size(info['used_memory'])}.")
+            print(f"In ms, over {REPEATS} repeats. The aims are 100 on the store, and 10 for any one command.")
+            print(f"{'':28}{'wall time':>18}{'CPU time':>18}{'slowest command':>18}")
+            print(f"{'':28}" + f"{'median':>10}{'worst':>8}" * 3)
+            for label, action in _cases(server.url).items():
+                columns = (f"{statistics.median(times):10.1f}{max(times):8.1f}" for times in _measure(action, admin))
+                print(f"{label:28}{''.join(columns)}", flush=True)
+        finally:
+            worker.kill()
+            worker.join()
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,90 @@
+"""Putting the application together."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from flask import Flask, Response, render_template, request
+from flask.typing import ResponseReturnValue
+from werkzeug.exceptions import HTTPException
+
+from jobguard._client import Client
+from jobguard._model.errors import ConfigError, JobNotFound, StoreUnavailable
+from jobguard._model.units import unquote
+from jobguard._web import showing
+from jobguard._web.access import Access
+from jobguard._web.pages import Pages
+
+if TYPE_CHECKING:
+    from redis import Redis
+
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; connect-src 'self'; "
+        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",  # under "no-referrer", browsers send our own forms with Origin: null
+}
+_LARGEST_FORM = 1 << 16
+
+
+def create_app(
+    url_or_redis: str | Redis | None = None,
+    *,
+    token: str | None = None,
+    read_only: bool = False,
+    allowed_hosts: Iterable[str] = (),
+) -> Flask:
+    """A WSGI application, which may be mounted under any prefix.
+
+    `token` defaults to `JOBGUARD_WEB_TOKEN`. With neither a token nor `allowed_hosts`, it answers this machine
+    alone. With `allowed_hosts` and no token, whatever stands in front of it has to sign people in.
+    """
+    access = Access(token or unquote(os.environ.get("JOBGUARD_WEB_TOKEN", "")) or None, allowed_hosts)
+    pages = Pages(Client(url_or_redis), read_only=read_only)
+
+    app = Flask(__name__)
+    app.config["MAX_CONTENT_LENGTH"] = _LARGEST_FORM
+    app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
+    app.jinja_env.filters.update(showing.FILTERS)
+    app.jinja_env.globals["read_only"] = read_only
+    app.before_request(access.check)
+    app.after_request(_add_headers)
+    app.add_url_rule("/", view_func=pages.jobs)
+    # The id goes in the query. In a path, browsers and proxies would rewrite ids such as ".." and "a//b".
+    app.add_url_rule("/job", view_func=pages.job)
+    app.add_url_rule("/cancel", view_func=pages.cancel, methods=["GET", "POST"])
+    app.add_url_rule("/metrics", view_func=pages.metrics)
+    app.add_url_rule("/sign-in", view_func=access.sign_in, methods=["POST"])
+    for kind in (HTTPException, ConfigError, JobNotFound, StoreUnavailable):
+        app.register_error_handler(kind, _explain)
+    return app
+
+
+def _add_headers(response: Response) -> Response:
+    response.headers.update(_HEADERS)
+    response.headers.setdefault("Cache-Control", "no-store")
+    return response
+
+
+def _explain(error: Exception) -> ResponseReturnValue:
+    text, outlook = str(error), None
+    if isinstance(error, StoreUnavailable):
+        status, title = 503, "Redis is not answering"
+        outlook = "Running jobs carry on, with their limits enforced."
+        if request.method == "POST":
+            outlook = "The job may not have been cancelled. Try again when Redis is back."
+    elif isinstance(error, JobNotFound):
+        status, title = 404, "No such job"
+        outlook = "It may not have been sent yet, or its record may have expired."
+    elif isinstance(error, HTTPException):
+        status, title, text = error.code or 500, error.name.capitalize(), error.description or ""
+    else:
+        status, title = 400, "Bad request"
+    if request.endpoint == "metrics":
+        return Response(f"{text}\n", status, mimetype="text/plain")
+    live = outlook is not None and request.endpoint in ("jobs", "job")
+    return render_template("notice.html", title=title, text=text, outlook=outlook, live=live), status

@@ -1,0 +1,71 @@
+"""The census in Prometheus's text format. Every figure comes from Redis, so any replica gives the same."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector, CollectorRegistry
+from prometheus_client.utils import floatToGoString
+
+from jobguard._model.states import State
+from jobguard._store.listing import BUCKETS, Census
+
+
+def exposition(census: Census) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_CensusCollector(census))
+    return generate_latest(registry)
+
+
+class _CensusCollector(Collector):
+    def __init__(self, census: Census) -> None:
+        self._census = census
+
+    def collect(self) -> Iterator[Metric]:
+        census = self._census
+        live = GaugeMetricFamily("jobguard_jobs", "Jobs in each live state.", labels=["state"])
+        for state, count in census.live.items():
+            live.add_metric([state.value], count)
+        yield live
+        yield from _endings(census.counters)
+        yield _histogram("jobguard_attempt_duration_seconds", "Wall time of ended attempts.", "duration", census)
+        yield _histogram(
+            "jobguard_peak_memory_ratio", "Peak RAM of ended attempts as a share of max_memory.", "memory", census
+        )
+        yield GaugeMetricFamily("jobguard_unresponsive_jobs", "Jobs whose heartbeat is overdue.", census.unresponsive)
+        yield GaugeMetricFamily(
+            "jobguard_unsettled_endings",
+            "Endings whose queue record, retry or hook is due, and that no worker has taken.",
+            sum(census.unsettled.values()),
+        )
+        yield GaugeMetricFamily(
+            "jobguard_oldest_unsettled_seconds",
+            "How long the oldest unsettled ending has been due.",
+            max(census.longest_unsettled.values(), default=0),
+        )
+
+
+def _endings(counters: Mapping[str, float]) -> Iterator[Metric]:
+    endings = CounterMetricFamily("jobguard_endings", "Ended jobs, by state and reason.", labels=["state", "reason"])
+    # A series that first appears at 1 shows no increase(), so alerts need these, which start at 0.
+    totals = {state.value: 0.0 for state in State if state.terminal}
+    for name, count in sorted(counters.items()):
+        if name.startswith("ended:"):
+            _, state, reason = name.split(":", 2)
+            endings.add_metric([state, reason], count)
+            totals[state] = totals.get(state, 0) + count
+    yield endings
+    ended = CounterMetricFamily("jobguard_ended_jobs", "Ended jobs, by state.", labels=["state"])
+    for state, count in totals.items():
+        ended.add_metric([state], count)
+    yield ended
+
+
+def _histogram(name: str, description: str, stored_as: str, census: Census) -> Metric:
+    buckets, total = [], 0.0
+    for bound in (*BUCKETS[stored_as], "+Inf"):
+        total += census.counters.get(f"{stored_as}:{bound}", 0)
+        buckets.append((floatToGoString(bound), total))  # type: ignore[no-untyped-call]
+    return HistogramMetricFamily(name, description, buckets, census.counters.get(f"{stored_as}:sum", 0))

@@ -1,0 +1,84 @@
+"""The templates' filters: a record's values as people read them. All return plain text, which Jinja escapes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from typing import Any
+
+from jobguard._model.records import Attempt, Progress
+from jobguard._model.text import one_line, printable
+from jobguard._model.units import format_duration, format_size
+
+_NEAR_THE_LIMIT = 0.9
+
+
+@dataclass(frozen=True)
+class Gauge:
+    text: str
+    share: float | None = None
+    """None if there is nothing to measure against."""
+    high: bool = False
+
+
+def figure(value: object) -> str:
+    """Anything that a job passed to `progress()`."""
+    if isinstance(value, float) and abs(value) < 1000:
+        return f"{value:.4g}"
+    if isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e15:
+        return f"{value:,.0f}"
+    return one_line(value, 60)
+
+
+def progress(reported: Progress | None) -> Gauge | None:
+    if reported is None:
+        return None
+    if reported.total is None:
+        return Gauge(figure(reported.step))
+    try:
+        share = float(reported.step / reported.total)
+    except (TypeError, ArithmeticError):
+        share = math.nan
+    text = f"{figure(reported.step)} of {figure(reported.total)}"
+    return Gauge(text, None if math.isnan(share) else round(min(max(share, 0), 1), 3))
+
+
+def memory(attempt: Attempt) -> Gauge | None:
+    """What a running attempt holds now, or an ended one's peak."""
+    evidence = attempt.evidence
+    used = evidence.peak_memory if attempt.state.terminal else evidence.memory
+    if used is None:
+        return None
+    if not evidence.memory_limit:
+        return Gauge(format_size(used))
+    share = round(min(used / evidence.memory_limit, 1), 3)
+    return Gauge(f"{format_size(used)} of {format_size(evidence.memory_limit)}", share, share >= _NEAR_THE_LIMIT)
+
+
+def runtime(attempt: Attempt) -> str:
+    if attempt.started_at is None:
+        return ""
+    return format_duration(max(0, ((attempt.ended_at or _now()) - attempt.started_at).total_seconds()))
+
+
+def ago(moment: datetime) -> str:
+    seconds = (_now() - moment).total_seconds()
+    for size, unit in ((86400, "d"), (3600, "h"), (60, "min")):
+        if seconds >= size:
+            return f"{seconds // size:.0f} {unit} ago"
+    return "just now"
+
+
+def utc(moment: datetime) -> str:
+    return f"{moment.astimezone(timezone.utc):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def _now() -> datetime:
+    return datetime.now(timezone.utc)
+
+
+FILTERS: dict[str, Callable[..., Any]] = {
+    function.__name__: function for function in (ago, figure, memory, one_line, printable, progress, runtime, utc)
+}

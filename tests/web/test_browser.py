@@ -1,0 +1,171 @@
+"""The pages in headless Chromium."""
+
+import contextlib
+import threading
+from socketserver import ThreadingMixIn
+from wsgiref.simple_server import WSGIServer, make_server
+
+import pytest
+
+from tests.apps import jobs
+from tests.support.waiting import PATIENCE
+from tests.web.serving import Served, chromium
+
+TOKEN = "correct-horse-battery-staple"
+MARKUP = "<img src=x onerror=alert(1)></pre><b>\"'{{7*7}}"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as running:
+        yield running
+
+
+@pytest.fixture
+def page(browser):
+    """A tab that fails its test on a script error, a breach of the content policy, or a request off loopback."""
+    faults = []
+    with browser.new_context() as context:
+        context.set_default_timeout(PATIENCE * 1000)
+        tab = context.new_page()
+        tab.on("pageerror", faults.append)
+        tab.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
+        tab.on("request", lambda request: request.url.startswith("http://127.0.0.1:") or faults.append(request.url))
+        yield tab
+    assert not faults
+
+
+class _Server(ThreadingMixIn, WSGIServer):
+    daemon_threads = True
+
+
+@contextlib.contextmanager
+def hosting(application):
+    with make_server("127.0.0.1", 0, application, _Server) as listener:
+        threading.Thread(target=listener.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{listener.server_port}"
+        finally:
+            listener.shutdown()
+
+
+@pytest.fixture
+def site(visit):
+    with hosting(visit().application) as url:
+        yield url
+
+
+def test_a_real_job_appears_and_is_cancelled_with_a_reason(page, make_rig, server, tmp_path):
+    rig = make_rig("rq")
+    rig.start_worker(wait=False)
+    with Served(server, tmp_path) as served:
+        page.goto(served.url)
+        page.get_by_text("No jobs yet").wait_for()
+
+        job_id = rig.submit(jobs.hold, max_memory="1GiB")
+        for text in ("7 of 10", "of 1 GiB"):
+            page.locator("#running").get_by_text(text).wait_for()
+        page.locator("#running a").click()
+        page.locator("#output").get_by_text("holding").wait_for()
+        page.locator("figure").get_by_text("limit 1 GiB").wait_for()
+        page.get_by_role("link", name="Cancel job").click()
+        page.get_by_label("Reason").fill("wrong dataset")
+        page.get_by_role("button", name="Cancel job").click()
+
+        page.locator("#verdict").get_by_text("killed-by-user").wait_for()
+        assert page.get_by_role("link", name="Cancel job").count() == 0
+    record = rig.client.get(job_id)
+    assert (record.cancel.by, record.cancel.reason) == ("web:127.0.0.1", "wrong dataset")
+
+
+def test_a_job_s_text_stays_text_and_any_id_has_a_page(page, site, records):
+    for job_id in (MARKUP, "..", " a//b?c=1&d#e%2F+ ", "模型\\"):
+        records.ended(job_id, message=MARKUP, name=MARKUP, queue=MARKUP, progress=(MARKUP, 1), output=MARKUP)
+        page.goto(site)
+        assert page.locator("main img, main b").count() == 0
+        page.locator("#ended a").first.click()
+
+        shown = [page.locator(part).text_content() for part in (".heading code", "h1", ".message", "#output pre")]
+        assert shown == [job_id, MARKUP, MARKUP, MARKUP]
+        assert page.locator("main img, main b").count() == 0
+
+
+def test_an_update_keeps_what_is_being_typed(page, site, records):
+    records.running("a")
+    page.goto(site)
+    page.get_by_label("Queue").press_sequentially("gp")
+
+    records.ended("b")
+    page.locator("#job-b").wait_for()
+
+    page.keyboard.type("u")
+    assert page.get_by_label("Queue").input_value() == "gpu"
+
+
+def test_an_outage_is_announced_and_the_page_recovers(page, site, records, server):
+    page.goto(f"{site}/job?id=a")
+    page.get_by_text("No such job").wait_for()
+    records.queued("a")
+    page.get_by_text("Waiting for a worker").wait_for()
+
+    server.stop()
+    page.locator("#stale").get_by_text("Redis is not answering").wait_for()
+    assert page.get_by_text("Waiting for a worker").is_visible()
+    assert page.reload().status == 503
+    page.get_by_role("heading", name="Redis is not answering").wait_for()
+
+    server.start()
+    page.get_by_text("Waiting for a worker").wait_for()
+
+
+def test_it_fits_a_phone_and_follows_the_colour_scheme(page, site, records):
+    long = "x" * 300
+    records.ended(long, message=long, name=long, queue=long, output=long, memory_curve=[[0, 1], [9, 1 << 30]])
+    page.set_viewport_size({"width": 320, "height": 640})
+    backgrounds = set()
+
+    for scheme, path in (("light", "/"), ("dark", f"/job?id={long}"), ("dark", f"/job?id=y{long}")):
+        page.emulate_media(color_scheme=scheme)
+        page.goto(site + path)
+        assert page.evaluate("document.documentElement.scrollWidth") == 320
+        backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
+
+    assert len(backgrounds) == 2
+
+
+def test_another_site_s_form_cannot_cancel(page, site, records):
+    records.queued("a")
+
+    def other_site(environ, start_response):
+        start_response("200 OK", [("Content-Type", "text/html")])
+        return [f'<form method=post action="{site}/cancel?id=a"><button name=reason value=x>Go</button>'.encode()]
+
+    with hosting(other_site) as url:
+        page.goto(url)
+        page.get_by_role("button").click()
+        page.get_by_text("nothing was changed").wait_for()
+
+    assert records.store.read("a").state == "queued"
+
+
+def test_it_works_under_a_prefix_behind_a_token(page, visit, records):
+    from werkzeug.exceptions import NotFound
+    from werkzeug.middleware.dispatcher import DispatcherMiddleware
+
+    records.queued("a/1")
+    statuses = set()
+    page.on("response", lambda response: statuses.add(response.status))
+
+    with hosting(DispatcherMiddleware(NotFound(), {"/ops/jobs": visit(token=TOKEN).application})) as url:
+        page.goto(f"{url}/ops/jobs/job?id=a/1")
+        page.get_by_label("Token").fill(TOKEN)
+        page.get_by_role("button", name="Sign in").click()
+        page.get_by_role("link", name="Cancel job").click()
+        page.get_by_label("Reason").fill("not needed")
+        page.get_by_role("button", name="Cancel job").click()
+        page.locator("#verdict").get_by_text("not needed").wait_for()
+        page.get_by_role("link", name="jobguard").click()
+        page.locator("#ended").wait_for()
+
+    assert 404 not in statuses
+    assert [cookie["path"] for cookie in page.context.cookies()] == ["/ops/jobs"]

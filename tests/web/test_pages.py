@@ -1,0 +1,69 @@
+import html
+import re
+
+import pytest
+
+GIB = 1 << 30
+
+
+def test_a_long_job_stays_listed_above_any_number_of_newer_ones(visit, records):
+    records.running("long")
+    for number in range(35):
+        records.ended(f"short-{number}")
+    client = visit()
+
+    page = client.get("/").text
+
+    assert re.findall(r'<tr id="job-(.*?)"', page) == ["long", *(f"short-{number}" for number in range(34, 4, -1))]
+    more = re.search(r'href="([^"#]*)#ended">Show more', page)[1]
+    assert "job-short-0" in client.get(html.unescape(more)).text
+
+
+def test_the_list_is_filtered(visit, records):
+    records.ended("a", "oom", name="fit")
+    records.ended("b", "oom", queue="cpu")
+    records.queued("c")
+    client = visit()
+
+    def listed(query):
+        return re.findall(r'<tr id="job-(.*?)"', client.get(f"/?{query}").text)
+
+    assert listed("state=oom&queue=&rows=x") == ["b", "a"]
+    assert (listed("queue=cpu"), listed("name=fit")) == (["b"], ["a"])
+    assert "No job matches" in client.get("/?name=nothing").text
+    assert [client.get(path).status_code for path in ("/?state=bad", "/job", "/job?id=%00", "/x")] == [400] * 3 + [404]
+
+
+def test_each_attempt_has_its_own_output_and_charts(visit, records):
+    gpu = {"gpu_memory_curve": [[1, GIB], [2, 3 * GIB]], "gpu_memory_limit": 4 * GIB}
+    records.ended("a", "oom", "gpu", retry_on={"oom": 1}, output="first words", **gpu)
+    records.running("a", output="second words", memory_curve=[[0, 0]])
+    client = visit()
+
+    latest, first = client.get("/job?id=a").text, client.get("/job?id=a&attempt=1").text
+
+    assert ("second words" in latest, "first words" in latest, "GPU memory over" in latest) == (True, False, False)
+    assert ("first words" in first, "GPU memory over time: peak 3 GiB of 4 GiB" in first) == (True, True)
+
+
+def test_any_progress_that_a_job_reports_can_be_shown(visit, records):
+    odd = [(1, 0), ("warm-up", 3), (float("nan"), 1), (10**400, 1), ([1], None), (-1, 2.5), (None, None), (7, 5)]
+    for number, progress in enumerate(odd):
+        records.running(str(number), progress=progress)
+    client = visit()
+
+    assert re.findall(r'<progress value="(.*?)"', client.get("/").text) == ["1", "0"]
+    assert {client.get(f"/job?id={number}").status_code for number in range(len(odd))} == {200}
+
+
+@pytest.mark.parametrize("seconds", [0.003, 4, 100, 5000, 86400 * 3, 86400 * 400])
+def test_a_chart_of_any_length_has_a_few_ticks_and_meets_its_limit(seconds):
+    pytest.importorskip("flask")
+    from jobguard._model.records import Evidence
+    from jobguard._web.chart import charts_of
+
+    [chart] = charts_of(Evidence(memory_curve=((0, GIB), (seconds, 8 * GIB)), memory_limit=8 * GIB))
+
+    assert 0 < chart.limit.at == chart.last[1] < 50
+    assert 1 <= len(chart.times) <= 6
+    assert [tick.label for tick in chart.sizes] == ["0", "2 GiB", "4 GiB", "6 GiB", "8 GiB"]
