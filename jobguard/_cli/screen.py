@@ -28,18 +28,30 @@ class _Room:
     stack: int
     attempts: int
     gaps: bool = True
+    omitted: tuple[str, ...] = ()
+    """Rows of the evidence that say the least."""
 
 
-_ROOMS = (_Room(6, 12, 14, 8), _Room(5, 8, 10, 5), _Room(4, 5, 7, 4), _Room(3, 4, 5, 3), _Room(2, 3, 4, 3, False))
+_ROOMS = (
+    _Room(6, 12, 14, 8),
+    _Room(5, 8, 10, 5),
+    _Room(4, 5, 7, 4),
+    _Room(3, 4, 5, 3),
+    _Room(2, 3, 4, 3, gaps=False),
+    _Room(2, 2, 3, 0, gaps=False, omitted=("Started", "Time", "Ended")),
+)
 _ALL = _Room(8, sys.maxsize, sys.maxsize, sys.maxsize)
 
 
 def show(record: JobRecord, terminal: Terminal, *, full: bool = False) -> None:
     height = terminal.height - 2 if terminal.is_terminal else _PAGE  # two are the prompts before and after
     for room in (_ALL,) if full else _ROOMS:
-        lines = _Layout(record, terminal, room).lines()
-        if len(lines) <= height:
+        layout = _Layout(record, terminal, room)
+        lines = layout.lines()
+        if full or len(lines) <= height:
             break
+    else:  # the top scrolls away, and it is what was asked for
+        lines += layout.cause()
     terminal.show(lines)
 
 
@@ -49,7 +61,7 @@ class _Layout:
 
     def lines(self) -> list[Text]:
         record = self.record
-        blocks = [self._cause(), self._evidence(), *self._charts(), self._attempts()]
+        blocks = [self.cause(), self._evidence(), *self._charts(), self._attempts()]
         for name, text in explain.last_output(record):
             blocks.append(self._quoted(f"Last {name}", text.splitlines()[-self.room.output :]))
         if record.stack:
@@ -59,17 +71,21 @@ class _Layout:
         gap = [Text()] if self.room.gaps else []
         return [line for block in blocks if block for line in (*gap, *block)][len(gap) :]
 
-    def _cause(self) -> list[Text]:
+    def cause(self) -> list[Text]:
         record = self.record
         status = explain.status(record), f"bold {style_of(record.state)}"
         heading = Text.assemble(f"Job {explain.title(record)}: ", status)
-        return [heading, *self.terminal.wrapped(Text(), one_line(record.message, 2000), "bold")]
+        lines = [heading]
+        if self.terminal.is_terminal and heading.cell_len > self.terminal.width:
+            lines = [Text(f"Job {explain.title(record)}:"), Text(*status)]
+        return [*lines, *self.terminal.wrapped(Text(), one_line(record.message, 2000), "bold")]
 
     def _evidence(self) -> list[Text]:
         lines = []
         for label, text in explain.evidence(self.record):
             style = "yellow" if label in ("Warning", "Worker", "on_end") else ""
-            lines += self.terminal.wrapped(Text(f"{label:<11}", "dim"), text, style)
+            if label not in self.room.omitted:
+                lines += self.terminal.wrapped(Text(f"{label:<11}", "dim"), text, style)
         return lines
 
     def _charts(self) -> list[list[Text]]:
@@ -101,6 +117,9 @@ class _Layout:
         attempts, terminal = self.record.attempts, self.terminal
         if len(attempts) < 2:
             return []
+        if not self.room.attempts:
+            remarks = " ".join(explain.comparison(self.record)) or f"This is attempt {attempts[-1].number}."
+            return terminal.wrapped(Text(), remarks, "yellow")
         lines = [Text("Attempts", "bold")]
         for attempt in attempts[-self.room.attempts :]:
             lines += terminal.wrapped(Text(f"{attempt.number:>3}  ", "dim"), explain.attempt_line(attempt))
@@ -116,7 +135,7 @@ class _Layout:
             if self.room is _ALL:
                 lines.append(Text.assemble(bar, line))
             elif index == len(quoted) - 1 or line.startswith('  File "'):  # their ends are what matters
-                lines += terminal.wrapped(bar, _shortened(line))
+                lines += [Text.assemble(bar, part[len(bar) :]) for part in terminal.wrapped(bar, _shortened(line))]
             else:
                 lines.append(terminal.cut(Text.assemble(bar, _shortened(line))))
         return lines

@@ -100,8 +100,8 @@ def _after(state: State, reason: str | None, last: Attempt) -> str | None:
     if state == State.TIMEOUT:
         return _after_timeout(last)
     if state == State.CRASHED:
-        where = "the innermost call of the stack" if seen.stack else "the step that the last output shows"
-        return f"{_NATIVE} Run {where} alone, and check that library's version against its dependencies."
+        where = "the stack" if seen.stack else "the last output"
+        return f"{_NATIVE} Find the call in {where}, and check that library's version against its dependencies."
     if state == State.KILLED_BY_USER:
         forced = "The job had to be killed. To let it save its work, have it check jobguard.should_stop(), or "
         return forced + "give it a longer grace." if seen.forced else None

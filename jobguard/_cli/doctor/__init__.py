@@ -1,0 +1,116 @@
+"""`jobguard doctor`."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+import click
+from rich.text import Text
+
+from jobguard import _adapters
+from jobguard._cli.apps import is_installed
+from jobguard._cli.common import Exit, json_option, print_json, redis_option
+from jobguard._cli.doctor import host, storage, workers
+from jobguard._cli.doctor.deployment import Deployment, load
+from jobguard._cli.doctor.findings import Finding, Level
+from jobguard._cli.terminal import Terminal
+from jobguard._client import configure
+from jobguard._model.errors import ConfigError, StoreUnavailable
+from jobguard._model.records import plain
+from jobguard._model.text import one_line
+from jobguard._store.store import Store, store_for
+
+_STYLES = {Level.OK: "green", Level.NOTE: "cyan", Level.WARNING: "yellow", Level.PROBLEM: "bold red"}
+
+
+@click.command()
+@click.option("--app", "-A", "app_name", metavar="APP", help="The Celery app.")
+@click.option("--import", "modules", metavar="MODULE", multiple=True, help="A module of RQ jobs. Repeatable.")
+@click.option("--concurrency", "-c", metavar="N", type=click.IntRange(1), help="Jobs at once in this container.")
+@click.option("--pool", "-P", metavar="POOL", help="As given to `celery worker`.")
+@click.option("--worker-class", "-w", metavar="CLASS", help="As given to `rq worker`.")
+@click.option("--strict", is_flag=True, help="Exit with 1 for a warning too.")
+@json_option
+@redis_option
+def doctor(
+    app_name: str | None,
+    modules: tuple[str, ...],
+    concurrency: int | None,
+    pool: str | None,
+    worker_class: str | None,
+    strict: bool,
+    as_json: bool,
+    redis_url: str | None,
+) -> Exit:
+    """Check a deployment, and say how to fix what is wrong.
+
+    Run it where the worker runs: in its container, as its user, with its environment and its flags.
+    The exit code is 1 if there is a problem.
+
+    \b
+    Example:
+      jobguard doctor -A myproject --concurrency 4
+      jobguard doctor --import myproject.jobs -w jobguard.rq.GuardedWorker
+    """
+    if worker_class and not is_installed("rq"):
+        raise ConfigError("-w names an RQ worker class, and RQ is not installed. Install jobguard's `rq` extra.")
+    configure(redis_url)
+    with contextlib.redirect_stdout(sys.stderr):  # what the user's imports print would spoil the JSON
+        deployment = load(app_name, modules, pool, concurrency)
+        guarded_workers = workers.is_guarded_worker(worker_class)
+    # First, since the check of the GPUs forks, and that stops OpenMP's threads.
+    findings = list(workers.before_fork(deployment))
+    findings = [*_check_store(deployment, guarded_workers), *_check_host(deployment), *findings]
+
+    failing = (Level.PROBLEM, Level.WARNING) if strict else (Level.PROBLEM,)
+    healthy = not any(finding.level in failing for finding in findings)
+    if as_json:
+        print_json({"ok": healthy, "findings": plain(findings)})
+    else:
+        _show(findings, Terminal())
+    return Exit.OK if healthy else Exit.PROBLEM
+
+
+def _store_of(deployment: Deployment) -> Store:
+    if deployment.app is None:
+        return store_for(_adapters.find_redis())
+    from jobguard.celery._lookup import store_of
+
+    return store_of(deployment.app)
+
+
+def _check_store(deployment: Deployment, guarded_workers: bool) -> Iterator[Finding]:
+    try:
+        store = _store_of(deployment)
+    except ConfigError as error:
+        yield Finding("redis", Level.PROBLEM, "There is no Redis for the records.", str(error))
+        return
+    yield (reached := storage.reachable(store))
+    try:
+        yield from storage.persistence(store)
+        yield from storage.eviction(store)
+        yield from storage.settling(store)
+        if is_installed("rq"):
+            yield from workers.rq_timeouts(deployment, store, guarded_workers=guarded_workers)
+    except StoreUnavailable as error:
+        if reached.level == Level.OK:
+            yield Finding("redis", Level.PROBLEM, f"{error} Its checks were cut short.", "Run them again.")
+
+
+def _check_host(deployment: Deployment) -> Iterator[Finding]:
+    for check in (workers.celery_timeouts, host.enforcement, host.memory, host.shared_memory, host.gpus, workers.pool):
+        yield from check(deployment)
+
+
+def _show(findings: list[Finding], terminal: Terminal) -> None:
+    lines = []
+    for finding in findings:
+        lead = Text.assemble((f"{finding.level.value:<8}", _STYLES[finding.level]), f"{finding.check:<12}")
+        lines += terminal.wrapped(lead, one_line(finding.text, 1000))
+        if finding.fix:
+            lines += terminal.wrapped(Text(" " * lead.cell_len + "Fix: ", "bold"), one_line(finding.fix, 1000))
+    counts = {level: sum(finding.level == level for finding in findings) for level in (Level.PROBLEM, Level.WARNING)}
+    summary = ", ".join(f"{count} {level.value}{'s' * (count != 1)}" for level, count in counts.items())
+    terminal.show([*lines, Text(), Text(f"{summary}.", "bold")])

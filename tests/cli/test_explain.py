@@ -1,0 +1,95 @@
+from dataclasses import replace
+
+import pytest
+
+from jobguard import JobRecord, State
+from jobguard._cli import chart
+from jobguard._model import explain
+from jobguard._model.records import Attempt, Evidence, HookStatus, Progress
+
+MIB = 1 << 20
+
+
+def attempt(state="oom", reason="limit", *, host="gpu-1", step=None, **evidence):
+    progress = None if step is None else Progress(step, 100)
+    return Attempt(1, State(state), reason, "It ended.", host, progress=progress, evidence=Evidence(**evidence))
+
+
+def record(*attempts):
+    last = attempts[-1]
+    return JobRecord("7", "train", "gpu", last.state, last.reason, last.message, attempts=attempts)
+
+
+@pytest.mark.parametrize(
+    ("ended", "advice"),
+    [
+        (attempt(memory_limit=200 * MIB), "Raise max_memory (try 300MiB)"),
+        (attempt(memory_limit=200 * MIB, memory_curve=[(t, t * MIB) for t in range(200)]), "what accumulates"),
+        (attempt("oom", "kernel", container_limit=512 * MIB), "container more than 512 MiB"),
+        (attempt("oom", "gpu"), "nvidia-smi"),
+        (attempt("oom", "gpu", gpu_memory_limit=4 << 30, peak_gpu_memory=5 << 30), "max_gpu_memory (try 6GiB)"),
+        (attempt("oom", "shared-memory"), "--shm-size"),
+        (attempt("timeout", "runtime", step=25), "4.0-fold"),
+        (attempt("timeout", "stalled"), "stall_timeout"),
+        (attempt("failed", "exit-code", exit_code=127), "PATH"),
+        (attempt("killed-by-user", "stop-command"), "send_stop_job_command"),
+        (attempt("killed-by-user", "cancel", forced=True), "should_stop"),
+        (attempt("aborted", "signal", sender="cron (pid 3, uid 0)"), "why cron"),
+        (attempt("aborted", "worker-lost"), "logs of gpu-1"),
+        (attempt("aborted", "worker-lost", container_limit=100, container_memory=97), "OOMKilled"),
+    ],
+)
+def test_the_next_step_fits_the_evidence(ended, advice):
+    assert advice in explain.next_step(record(ended))
+
+
+def test_there_is_no_next_step_unless_something_is_wrong():
+    success = record(attempt("succeeded", None))
+
+    assert explain.next_step(success) is None
+    assert explain.next_step(record(attempt("killed-by-user", "cancel"))) is None
+    assert "on_end" in explain.next_step(replace(success, hook=HookStatus("failed", 4, "It raised.")))
+    assert "gpu-1" in explain.next_step(replace(record(attempt("running", None)), unresponsive=True))
+
+
+def test_attempts_are_called_alike_only_when_they_are():
+    first = attempt(step=40, peak_memory=100 * MIB)
+
+    assert explain.comparison(record(first, attempt("succeeded", None))) == []
+    assert explain.comparison(record(first, attempt(step=42, peak_memory=104 * MIB))) == [
+        "Both attempts ended the same way: oom (limit).",
+        "Both attempts died at about the same step, 40 to 42.",
+        "Both attempts ran on the same host, gpu-1.",
+        "Both attempts had about the same peak memory, 104 MiB.",
+    ]
+    unlike = explain.comparison(record(first, attempt("crashed", "segfault", host="gpu-2", step=9, peak_memory=MIB)))
+    assert len(unlike) == 3
+    assert all("different" in line for line in unlike)
+
+
+def test_the_plain_text_has_every_part_and_no_control_characters():
+    ended = attempt(host="gpu\x1b[2J-1", peak_memory=MIB, memory_limit=2 * MIB, stdout="out\x07\n", stderr="err\n")
+
+    text = explain.as_text(replace(record(ended, ended), stack="Traceback\nValueError: no"))
+
+    assert text.startswith("Job train[7]: oom (limit)\nIt ended.\n")
+    for part in ("peak 1 MiB of its 2 MiB limit (50%)", "same host", "  out", "  err", "ValueError", "Next step: "):
+        assert part in text
+    assert text.replace("\n", "").isprintable()
+
+
+def test_a_shortened_stack_keeps_the_innermost_frame_of_the_thread_that_crashed():
+    frames = "".join(f'  File "outer.py", line {n} in caller\n' for n in range(30))
+    dump = f"Thread 0x1 (most recent call first):\n{frames}\nCurrent thread 0x2 (most recent call first):\n  culprit\n"
+
+    assert "  culprit" in explain.stack_lines(dump + frames, 4)
+    assert explain.stack_lines(f"Traceback (most recent call last):\n{frames}ValueError", 4)[-1] == "ValueError"
+
+
+def test_the_chart_loses_no_spike():
+    curve = [(second, 100 if second == 501 else 10) for second in range(1000)]
+
+    limit, *rows, _ = (line.plain for line in chart.draw(curve, 100, width=60, rows=4, ascii_only=True))
+
+    assert limit.count("#") == rows[0].count("#") == 1
+    assert len(limit) <= 60
