@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import os
 import re
+import signal
 import sys
 from collections.abc import Callable
 from functools import lru_cache
@@ -15,35 +16,91 @@ from jobguard._model.errors import ConfigError
 from jobguard._process import linux
 
 _OMP_PAUSE_SOFT = 1
+_PF_FORKNOEXEC = 0x40
+_PROBE_SECONDS = 0.5
 _parents_own: list[object] = []  # kept from the collector, whose finalizers would close the worker's things
+_cuda_before_a_fork = False
+
+
+def _openmp_paths(process: int | str) -> set[str]:
+    try:
+        return set(re.findall(r"/\S*/libgomp[^/\s]*", linux.read(f"/proc/{process}/maps")))
+    except OSError:
+        return set()
 
 
 @lru_cache(maxsize=1)
-def _libraries(modules_loaded: int) -> tuple[str, ...]:
-    """The loaded copies of libgomp and libcuda. Imports load them, so the argument dates the answer."""
+def _openmp_copies(modules_loaded: int) -> tuple[ctypes.CDLL, ...]:
+    """Each wheel brings its own libgomp. Imports load them, so the argument dates the answer."""
+    return tuple(filter(None, map(_if_loaded, _openmp_paths("self"))))
+
+
+def _if_loaded(name: str) -> ctypes.CDLL | None:
     try:
-        maps = linux.read("/proc/self/maps")
-    except OSError:
-        return ()
-    return tuple(set(re.findall(r"/\S*/lib(?:gomp|cuda\.so)[^/\s]*", maps)))
+        return ctypes.CDLL(name, mode=os.RTLD_NOLOAD)
+    except (AttributeError, OSError):
+        return None
 
 
-def _loaded(name: str) -> list[ctypes.CDLL]:
-    found = []
-    for path in _libraries(len(sys.modules)):
-        if os.path.basename(path).startswith(name):
-            with contextlib.suppress(OSError):
-                found.append(ctypes.CDLL(path, mode=os.RTLD_NOLOAD))
-    return found
+def _pause_openmp() -> None:
+    """After one parallel operation libgomp waits, in a forked child, for threads that aren't there.
+
+    So they are ended before the fork. In such a child this call itself waits for them, for ever.
+    """
+    for openmp in _openmp_copies(len(sys.modules)):
+        with contextlib.suppress(AttributeError):
+            openmp.omp_pause_resource_all(_OMP_PAUSE_SOFT)
+
+
+def _openmp_came_through_a_fork() -> bool:
+    """True in a stock RQ worker's work horse, if the worker had loaded torch but not jobguard."""
+    try:
+        flags = int(linux.read("/proc/self/stat").rpartition(")")[2].split()[6])
+    except (OSError, IndexError, ValueError):
+        return False
+    return bool(flags & _PF_FORKNOEXEC and _openmp_paths("self") & _openmp_paths(os.getppid()))
+
+
+_pausing_may_hang = _openmp_came_through_a_fork()
+
+
+def _openmp_hangs_after_fork() -> bool:
+    """libgomp can't be asked, so a child tries. One that is merely slow costs the job no more than a spawn."""
+    if pid := os.fork():
+        return os.waitpid(pid, 0)[1] != 0
+    try:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+        signal.setitimer(signal.ITIMER_REAL, _PROBE_SECONDS)
+        _pause_openmp()
+    finally:
+        os._exit(0)
+
+
+def _before_any_fork() -> None:
+    """The queue forks first, for a pool's process or a work horse, and afterwards it is too late."""
+    global _cuda_before_a_fork
+    _cuda_before_a_fork = cuda_is_initialised()
+    if not _pausing_may_hang:
+        _pause_openmp()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_any_fork)
 
 
 def cuda_is_initialised() -> bool:
-    """Even `torch.cuda.is_available()` initialises the driver, which torch's own flag doesn't show."""
+    """Here or in a process that this one was forked from. In the child the driver and torch both deny it."""
+    if _cuda_before_a_fork:
+        return True
     with contextlib.suppress(KeyError, AttributeError):
-        if sys.modules["torch"].cuda.is_initialized():
+        cuda = sys.modules["torch"].cuda
+        if cuda.is_initialized() or cuda._is_in_bad_fork():
             return True
+    # Even `torch.cuda.is_available()` initialises the driver, which torch's own flag doesn't show.
     # Before cuInit every driver call fails, with CUDA_ERROR_NOT_INITIALIZED.
-    return any(cuda.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0 for cuda in _loaded("libcuda.so"))
+    count_devices = getattr(_if_loaded("libcuda.so.1"), "cuDeviceGetCount", None)
+    return count_devices is not None and count_devices(ctypes.byref(ctypes.c_int())) == 0
 
 
 def _has_threaded_runtime() -> bool:
@@ -56,7 +113,7 @@ def _has_threaded_runtime() -> bool:
 
 def must_spawn(start_method: str) -> bool:
     if start_method == "auto":
-        return cuda_is_initialised() or _has_threaded_runtime()
+        return cuda_is_initialised() or _has_threaded_runtime() or (_pausing_may_hang and _openmp_hangs_after_fork())
     if start_method == "fork" and cuda_is_initialised():
         raise ConfigError(
             "start_method=\"fork\" can't be used: the worker has initialised CUDA, which doesn't survive a "
@@ -67,17 +124,14 @@ def must_spawn(start_method: str) -> bool:
 
 
 def openmp_is_loaded() -> bool:
-    return bool(_loaded("libgomp"))
+    return bool(_openmp_copies(len(sys.modules)))
 
 
 def before_fork() -> None:
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()  # type: ignore[union-attr]  # or the job would print it again
-    # After one parallel operation libgomp waits, in a forked child, for threads that aren't there.
-    for openmp in _loaded("libgomp"):
-        with contextlib.suppress(AttributeError):
-            openmp.omp_pause_resource_all(_OMP_PAUSE_SOFT)
+    _before_any_fork()
 
 
 def after_fork(*, keep_seeds: bool) -> None:
@@ -98,10 +152,12 @@ def after_fork(*, keep_seeds: bool) -> None:
 
 
 def _become_main_process(process: Any) -> None:
-    # A pool's process is a daemon, and so may have no children.
-    name = process._current_process.name
-    process._current_process = process._MainProcess()
-    process._current_process.name = name
+    # A pool's process is a daemon, and so may have no children. Under Celery it is also billiard's, whose
+    # key multiprocessing can't hand to a spawned child. Its name and number stay: jobs pick a GPU by them.
+    inherited, ours = process._current_process, object.__new__(process.BaseProcess)
+    config = {"authkey": process.AuthenticationString(inherited.authkey), "semprefix": "/mp"}
+    vars(ours).update(vars(inherited), _config=config, _closed=False)
+    process._current_process = ours
     process._parent_process = None
     process._children = set()
 
