@@ -66,7 +66,7 @@ def test_eager_mode_runs_in_the_caller_and_leaves_no_record(tmp_path_factory, mo
         monkeypatch.chdir(side.folder)
         results = [side.act(acts.echo, 1).delay(), side.act(acts.diverge).delay()]
         for result in results:
-            assert side.started(result.id) == {"pid": os.getpid(), "attempt": None}
+            assert side.lines(f"{result.id}-started") == [{"pid": os.getpid(), "attempt": None}], side.kind
             with pytest.raises(jobguard.JobNotFound):
                 side.client.get(result.id)
         results += [side.task("retry_until").delay(2), (side.task("add").s(1, 2) | side.task("add").s(3)).delay()]
@@ -110,6 +110,7 @@ def test_gevent_is_refused_at_start_up_with_the_reason(tmp_path_factory):
 
 
 def test_a_pool_that_is_green_as_eventlets_is_refused_too(guarded):
+    pytest.importorskip("greenlet")
     from celery.concurrency.eventlet import TaskPool
 
     assert TaskPool.is_green  # eventlet isn't installed, so a pool with the same mark stands in
