@@ -15,6 +15,7 @@ import time
 import uuid
 from collections.abc import Callable
 from multiprocessing.synchronize import Event
+from typing import Any
 
 import redis
 
@@ -27,8 +28,10 @@ from jobguard._store.keeper import keeper_for
 from jobguard._store.lease import Lease
 from jobguard._store.requests import Delivery, Job, Policy
 from jobguard._store.store import Store
-from jobguard._web.pages import read_sections
+from jobguard._web.pages import ROWS, SECTIONS
 from jobguard.web import create_app
+
+Action = Callable[[], object]
 
 NAMES, QUEUES = 300, 12
 RUNNING, QUEUED = 100, 2000
@@ -95,30 +98,41 @@ def _fill(url: str, records: int, filled: Event) -> None:
         parent.join()
 
 
-def _cases(url: str) -> dict[str, Callable[[], object]]:
+def _cases(url: str) -> dict[str, tuple[Action, Action]]:
+    """For each case, its reads of the store alone, and the whole call, which also parses and renders."""
     client, store, browser = Client(url), Store(url), create_app(url).test_client()
+
+    def read(selection: listing.Selection, limit: int) -> None:
+        store.sweep()
+        listing.select(store, selection, limit)
+
+    def ls(state: State | None = None, **filters: Any) -> tuple[Action, Action]:
+        selection = listing.Selection([state] if state else [], **filters)
+        return lambda: read(selection, 100), lambda: client.list_jobs(state=state, **filters)
+
+    def read_sections() -> None:
+        for states in SECTIONS.values():
+            read(listing.Selection(states), ROWS + 1)
 
     def fetch(path: str) -> None:
         if (status := browser.get(path).status_code) != 200:
             raise RuntimeError(f"{path} answered {status}")
 
     return {
-        "ls": client.list_jobs,
-        "ls --state running": lambda: client.list_jobs(state="running"),
-        "ls --state succeeded": lambda: client.list_jobs(state="succeeded"),
-        "ls --state oom": lambda: client.list_jobs(state="oom"),
-        "ls --queue": lambda: client.list_jobs(queue="queue-3"),
-        "ls --name": lambda: client.list_jobs(name="tasks.train_7"),
-        "ls --name, with no match": lambda: client.list_jobs(name="tasks.other"),
-        "ls --state --queue --since": lambda: client.list_jobs(state="crashed", queue="queue-3", since="1h"),
-        "list page, store": lambda: read_sections(client),
-        "list page, whole request": lambda: fetch("/"),
-        "/metrics, store": lambda: listing.census(store),
-        "/metrics, whole request": lambda: fetch("/metrics"),
+        "ls": ls(),
+        "ls --state running": ls(State.RUNNING),
+        "ls --state succeeded": ls(State.SUCCEEDED),
+        "ls --state oom": ls(State.OOM),
+        "ls --queue": ls(queue="queue-3"),
+        "ls --name": ls(name="tasks.train_7"),
+        "ls --name, with no match": ls(name="tasks.other"),
+        "ls --state --queue --since": ls(State.CRASHED, queue="queue-3", since=3600),
+        "list page": (read_sections, lambda: fetch("/")),
+        "/metrics": (lambda: listing.census(store), lambda: fetch("/metrics")),
     }
 
 
-def _measure(action: Callable[[], object], admin: redis.Redis) -> tuple[list[float], ...]:
+def _measure(action: Action, admin: redis.Redis) -> tuple[list[float], ...]:
     """For each repeat, in ms: wall time, the CPU time of the caller and Redis, and Redis's slowest command."""
 
     def cpu_time() -> float:
@@ -138,6 +152,23 @@ def _measure(action: Callable[[], object], admin: redis.Redis) -> tuple[list[flo
     return walls, cpus, slowest
 
 
+def _report(url: str) -> None:
+    admin = redis.Redis.from_url(url)
+    admin.config_set("slowlog-log-slower-than", 50)
+    admin.config_set("slowlog-max-len", 1000)
+    info = admin.info()
+    print(f"Redis {info['redis_version']} holds {format_size(info['used_memory'])}.")
+    print(f"In ms, over {REPEATS} repeats. The aims are 100 on the store, and 10 for any one command.")
+    titles = ("on the store", "its CPU time", "whole call", "slowest command")
+    print(" " * 26 + "".join(f"{title:>17}" for title in titles))
+    print(" " * 26 + f"{'median':>9}{'worst':>8}" * len(titles))
+    for label, (on_store, whole) in _cases(url).items():
+        store_walls, store_cpus, _ = _measure(on_store, admin)
+        walls, _, slowest = _measure(whole, admin)
+        series = (store_walls, store_cpus, walls, slowest)
+        print(f"{label:26}" + "".join(f"{statistics.median(ms):9.1f}{max(ms):8.1f}" for ms in series), flush=True)
+
+
 def main(records: int = 100_000) -> None:
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, RedisServer(folder) as server:
@@ -148,18 +179,8 @@ def main(records: int = 100_000) -> None:
             while not filled.wait(1):
                 if not worker.is_alive():
                     raise RuntimeError("the records could not be stored")
-            admin = server.client()
-            admin.config_set("slowlog-log-slower-than", 50)
-            admin.config_set("slowlog-max-len", 1000)
-            info = admin.info()
-            print(f"Listing: {records:,} records of {NAMES} names on {QUEUES} queues, {RUNNING} of them running.")
-            print(f"Redis {info['redis_version']} holds {format_size(info['used_memory'])}.")
-            print(f"In ms, over {REPEATS} repeats. The aims are 100 on the store, and 10 for any one command.")
-            print(f"{'':28}{'wall time':>18}{'CPU time':>18}{'slowest command':>18}")
-            print(f"{'':28}" + f"{'median':>10}{'worst':>8}" * 3)
-            for label, action in _cases(server.url).items():
-                columns = (f"{statistics.median(times):10.1f}{max(times):8.1f}" for times in _measure(action, admin))
-                print(f"{label:28}{''.join(columns)}", flush=True)
+            print(f"Listing: {records:,} records of {NAMES} names, each on all of {QUEUES} queues. {RUNNING} run.")
+            _report(server.url)
         finally:
             worker.kill()
             worker.join()

@@ -16,18 +16,19 @@ from jobguard._store.stored import UNRESPONSIVE_AFTER, Stored
 _GROUPS = f"{PREFIX}groups"
 _GROUP = f"{PREFIX}group:"
 _GROUPS_AT_ONCE = 16
-_PAGE = 400
+_PAGE = 300
+_RECENT_PAGES = 12
 # The bounds that lua/1_records.lua counts under. It writes no counter for a bucket that is still empty.
 BUCKETS = {"duration": (1, 10, 60, 600, 3600, 14400, 86400, 345600), "memory": (0.25, 0.5, 0.75, 0.9, 1)}
 
 # One page of the groups that match and hold a job. There may be tens of thousands of groups, which are far quicker
-# to sift here than to send. It answers with a cursor or, for the "top" page, the time that no other group passes.
+# to sift here than to send. With no pattern it reads down from the time in `cursor`, and answers -1 at the end.
 _READ_GROUPS = """
-local prefix, query, pattern, cursor, page, oldest = unpack(ARGV)
+local prefix, query, pattern, cursor, page, oldest_text = unpack(ARGV)
 local wanted, flat, found = cjson.decode(query), nil, {}
-oldest = tonumber(oldest)
-if cursor == 'top' then
-  flat = redis.call('ZREVRANGE', KEYS[1], 0, page - 1, 'WITHSCORES')
+local oldest = tonumber(oldest_text)
+if pattern == '' then
+  flat = redis.call('ZREVRANGEBYSCORE', KEYS[1], cursor, oldest_text, 'WITHSCORES', 'LIMIT', 0, page)
   cursor = flat[2 * page] or '-1'
 else
   cursor, flat = unpack(redis.call('ZSCAN', KEYS[1], cursor, 'MATCH', pattern, 'COUNT', page))
@@ -105,11 +106,13 @@ def _pattern(selection: Selection) -> str:
     return f'?"{state}*","{queue}","{name}"]'
 
 
-def _page(store: Store, selection: Selection, cursor: str, oldest: float) -> tuple[str, list[_Group]]:
+def _page(
+    store: Store, selection: Selection, cursor: str, oldest: float, pattern: str = ""
+) -> tuple[str, list[_Group]]:
     states = dict.fromkeys(selection.states, True)
     wanted = {"states": states or None, "queue": selection.queue, "name": selection.name}
     query = json.dumps({name: value for name, value in wanted.items() if value is not None})
-    arguments = (_GROUPS, _GROUP, query, _pattern(selection), cursor, _PAGE, repr(oldest))
+    arguments = (_GROUPS, _GROUP, query, pattern, cursor, _PAGE * (2 if pattern else 1), repr(oldest))
     cursor, found = json.loads(store.redis.execute_command("EVAL", _READ_GROUPS, 1, *arguments))
     return cursor, [_Group(float(newest), group, size) for newest, group, size in found]
 
@@ -118,21 +121,25 @@ def _groups(store: Store, selection: Selection, oldest: float = 0, limit: int | 
     """The groups that match, newest first. With `limit`, those that can hold one of the newest `limit` jobs."""
     found: dict[str, _Group] = {}
 
-    def add(groups: list[_Group]) -> None:
+    def read(cursor: str, pattern: str = "") -> str:
         nonlocal oldest
+        cursor, groups = _page(store, selection, cursor, oldest, pattern)
         found.update({group.name: group for group in groups})
         if limit and groups and len(found) >= limit:
             oldest = sorted(group.newest for group in found.values())[-limit]
+        return cursor
 
-    # The most recent groups often settle it. Beyond them only ZSCAN is sure to miss none while jobs move.
-    unread, groups = _page(store, selection, "top", oldest)
-    add(groups)
-    cursor = "0"
-    while float(unread) >= oldest:
-        cursor, groups = _page(store, selection, cursor, oldest)
-        add(groups)
-        if cursor == "0":
-            break
+    # For a broad selection the most recent groups settle it. A narrow one is quicker to find by its glob.
+    narrow = selection.name or (selection.states and State.SUCCEEDED not in selection.states)
+    unread, pages = float(read("+inf")), 1
+    while unread >= oldest and pages < _RECENT_PAGES and not narrow:
+        unread, pages = float(read(repr(unread))), pages + 1
+    if unread >= oldest:
+        cursor, pattern = "0", _pattern(selection)
+        while (cursor := read(cursor, pattern)) != "0":
+            pass
+    elif pages > 1:
+        read("+inf")  # a group that got a new job meanwhile has moved up past us
     return sorted(found.values(), reverse=True)[:limit]
 
 

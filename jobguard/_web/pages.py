@@ -16,10 +16,10 @@ from jobguard._store import listing
 from jobguard._web import metrics
 from jobguard._web.chart import charts_of
 
-_ROWS, _MOST_ROWS = 30, 1000
+ROWS, _MOST_ROWS = 30, 1000
 _STACK_LINES = 200
 # Read apart, so that a job that runs for days isn't pushed off the page by newer ones.
-_SECTIONS = {
+SECTIONS = {
     "Running": (State.RUNNING, State.STOPPING),
     "Waiting": (State.QUEUED,),
     "Ended": tuple(state for state in State if state.terminal),
@@ -33,11 +33,11 @@ class Section:
     has_more: bool
 
 
-def read_sections(
-    client: Client, *, state: str | None = None, queue: str | None = None, name: str | None = None, rows: int = _ROWS
+def _read_sections(
+    client: Client, *, state: str | None = None, queue: str | None = None, name: str | None = None, rows: int = ROWS
 ) -> list[Section]:
     sections = []
-    for title, states in _SECTIONS.items():
+    for title, states in SECTIONS.items():
         wanted = [one for one in states if state in (None, one)]
         if wanted and (records := client.list_jobs(state=wanted, queue=queue, name=name, limit=rows + 1)):
             sections.append(Section(title, records[:rows], len(records) > rows))
@@ -60,10 +60,10 @@ class Pages:
         filters = {key: text for key in ("state", "queue", "name") if (text := request.args.get(key, "").strip())}
         if "state" in filters:
             filters["state"] = checked("state", filters["state"], one_of(*State), '"running"')
-        rows = min(max(request.args.get("rows", _ROWS, type=int), 1), _MOST_ROWS)
+        rows = min(max(request.args.get("rows", ROWS, type=int), 1), _MOST_ROWS)
         return render_template(
             "jobs.html",
-            sections=read_sections(self._client, rows=rows, **filters),
+            sections=_read_sections(self._client, rows=rows, **filters),
             filters=filters,
             states=list(State),
             more_rows=min(rows * 4, _MOST_ROWS) if rows < _MOST_ROWS else None,

@@ -19,6 +19,7 @@ QUEUES = ["gpu", "gpu/2", "c p u"]
 def many(records, server, monkeypatch):
     """Newest first, and in more groups than fit in a page."""
     monkeypatch.setattr(listing, "_PAGE", 7)
+    monkeypatch.setattr(listing, "_RECENT_PAGES", 4)
     server.client().config_set("zset-max-ziplist-entries", 0)  # ZSCAN returns a small set whole
     server.client().config_set("appendfsync", "no")
     chance, made = random.Random(0), []
@@ -36,7 +37,7 @@ def many(records, server, monkeypatch):
 
 
 def test_every_filter_gives_the_newest_records_that_match(records, many):
-    states = [(), (State.RUNNING, State.STOPPING), (State.OOM, State.QUEUED), (State.CRASHED,)]
+    states = [(), (State.RUNNING, State.STOPPING), (State.OOM, State.QUEUED), (State.SUCCEEDED,)]
     for *filters, limit in itertools.product(states, [None, *QUEUES[:2]], [None, *NAMES], [3, 40]):
         selection = listing.Selection(*filters)
         expected = [job_id for job_id, *place in many if selection.admits(*place)][:limit]
