@@ -22,7 +22,7 @@ PYTEST = shlex.join([sys.executable, "-m", "pytest", *OPTIONS, "-k", SELECTION, 
 # run in a leaf with the name that jobguard itself gives one, so that they take its parent for their own cgroup.
 SCRIPT = f"""
 cd {shlex.quote(str(ROOT))}
-export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 TEST_PATIENCE=180
+export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 TEST_PATIENCE=300 TEST_PAUSE=0.5
 top=/sys/fs/cgroup
 echo +memory > $top/cgroup.subtree_control
 {PYTEST} 2>&1 | sed -u 's/^/root: /' &

@@ -3,14 +3,19 @@
 import json
 import subprocess
 import sys
+import time
 from types import SimpleNamespace
 
 import pytest
 
 from jobguard._model.records import evidence_from
-from tests.limits.jobs import publish
+from tests.limits.jobs import PAUSE, publish
+from tests.support import waiting
 from tests.support.processes import Program
-from tests.support.waiting import until
+
+
+def until(condition, what=None):
+    return waiting.until(lambda: condition() or time.sleep(PAUSE), what)
 
 
 class Worker(Program):

@@ -14,7 +14,8 @@ from pathlib import Path
 import jobguard
 
 MIB = 1 << 20
-LONGEST = 150
+LONGEST = max(150, 2 * int(float(os.environ.get("TEST_PATIENCE", 0))))
+PAUSE = float(os.environ.get("TEST_PAUSE", 0.01))  # between two looks at a file, which can swamp an emulated CPU
 HOG = f"{shlex.quote(sys.executable)} -S {shlex.quote(str(Path(__file__).with_name('hog.py')))}"
 
 kept = []
@@ -28,7 +29,7 @@ def publish(name, value=None):
 def wait_for(name, or_until=lambda: False):
     deadline = time.monotonic() + LONGEST
     while not os.path.exists(name) and not or_until() and time.monotonic() < deadline:
-        time.sleep(0.01)
+        time.sleep(PAUSE)
 
 
 def take(mebibytes):
@@ -39,6 +40,14 @@ def hold(mebibytes=0, name="held", until="go"):
     take(mebibytes)
     publish(name, {"pid": os.getpid(), "guardian": os.getppid()})
     wait_for(until)
+
+
+def grow(mebibytes):
+    """No faster than a guardian on a busy machine can follow."""
+    for _ in range(mebibytes // 2):
+        take(2)
+        time.sleep(0.02)
+    hold(0, "grown")
 
 
 def fork(function, *args):

@@ -7,8 +7,9 @@ import subprocess
 import pytest
 
 from tests.limits import jobs
+from tests.limits.bench import until
 from tests.limits.jobs import MIB
-from tests.support.waiting import is_alive, until
+from tests.support.waiting import is_alive
 
 LIMIT = 100 * MIB
 OVER_LIMIT, SUCCEEDED = ("oom", "limit"), ("succeeded", None)

@@ -45,13 +45,13 @@ def supervise(number, order):
 def main():
     logging.basicConfig(format="%(levelname)s %(message)s")
     exec(sys.argv[1], {"jobs": jobs})
-    number, deadline = 0, time.monotonic() + 600
+    number, deadline = 0, time.monotonic() + 4 * jobs.LONGEST
     while time.monotonic() < deadline:
         if os.path.exists(f"{number}.order"):
             order = json.loads(Path(f"{number}.order").read_text())
             threading.Thread(target=supervise, args=(number, order)).start()
             number += 1
-        time.sleep(0.01)
+        time.sleep(jobs.PAUSE)
 
 
 if __name__ == "__main__":
