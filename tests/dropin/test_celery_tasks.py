@@ -15,7 +15,8 @@ pytestmark = [pytest.mark.core, pytest.mark.xdist_group("dropin-celery-tasks")]
 @pytest.fixture(scope="module")
 def sides(tmp_path_factory):
     with celery_pair(tmp_path_factory) as pair:
-        yield start_workers(pair, "-c", 2)
+        # With a second slot, stock Celery may store a run's RETRY over the next run's SUCCESS.
+        yield start_workers(pair, "-c", 1)
 
 
 def test_task_cls_guards_every_task_and_get_returns_the_result(sides):
@@ -207,7 +208,6 @@ def test_reject_without_requeue_ends_the_task(sides):
         state = side.noted(f"{job_id}-done")
         side.check_record(job_id, "failed", "rejected")
         side.outcome(side.send("add", 1, 1))
-        side.outcome(side.send("add", 1, 1))
         return state, len(side.lines(f"{job_id}-runs")), side.status(job_id)
 
     assert alike(sides, scenario)[:2] == ("REJECTED", 1)
@@ -257,7 +257,7 @@ def test_the_retry_handler_and_signal_get_the_exception(sides):
     def scenario(side):
         job_id = side.start(acts.fail_at_first, new_id(), 1, task="autoretrying")
         side.check_record(job_id, "succeeded", attempts=["failed", "succeeded"])
-        return sorted(side.events(job_id, runs=2), key=repr)  # the two runs may overlap
+        return side.events(job_id, runs=2)
 
     assert ["on_retry", "DivergedError('diverged', 1)"] in alike(sides, scenario)
 
@@ -319,7 +319,7 @@ def test_a_revoke_without_terminate_leaves_a_running_task_alone(sides):
         job_id = new_id()
         side.started(side.start(acts.wait_for, job_id, task_id=job_id))
         side.app.control.revoke(job_id, destination=[side.worker.name], reply=True, timeout=PATIENCE)
-        side.outcome(side.send("add", 1, 1))
+        assert side.app.control.ping([side.worker.name], timeout=PATIENCE)
         side.release(job_id)
         side.check_record(job_id, "succeeded")
         side.events(job_id)
