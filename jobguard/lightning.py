@@ -1,0 +1,176 @@
+"""jobguard for Lightning: `Trainer(callbacks=[GuardCallback()])`."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import math
+import os
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from jobguard._inside import current_attempt, progress, should_stop
+
+__all__ = ["GuardCallback"]
+
+
+def _installed_bases() -> tuple[type, ...]:
+    """The two packages have separate classes, and a trainer checks a callback against its own."""
+    bases = []
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        with contextlib.suppress(ModuleNotFoundError):
+            bases.append(importlib.import_module(package).Callback)
+    if not bases:
+        raise ImportError("jobguard.lightning needs Lightning. Install `lightning` or `pytorch-lightning`.")
+    return tuple(bases)
+
+
+if TYPE_CHECKING:
+    _Callback: Any = object
+else:
+    _Callback = type("_Callback", _installed_bases(), {})
+
+
+class GuardCallback(_Callback):  # type: ignore[misc]
+    """Reports progress. When the job is told to stop, it saves a checkpoint and makes `fit()` return.
+
+    Every report names the newest checkpoint as `checkpoint`. The one saved on a stop goes to `dirpath`,
+    by default `checkpoints` in the trainer's `default_root_dir`. Put this callback last in the list, so
+    that the others have seen the step before it is saved.
+    """
+
+    def __init__(self, dirpath: str | os.PathLike[str] | None = None) -> None:
+        super().__init__()
+        self._dirpath = None if dirpath is None else os.fspath(dirpath)
+        self._reset()
+
+    def _reset(self) -> None:
+        self._fitting = self._stopped = False
+        self._total: int | None = None
+        self._loss: Any = None
+        self._checkpoint: str | None = None
+        self._checkpoint_step = 0
+        self._step_before_batch = 0
+        self._shared_validation_batches: float = 0
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._reset()
+        self._fitting = True
+        should_stop()  # from here on there is work to save, so a stop must not come as a signal
+        total = trainer.estimated_stepping_batches
+        # Under manual optimisation `global_step` counts each optimiser's steps, which the estimate doesn't.
+        total = total if pl_module.automatic_optimization else trainer.max_steps
+        self._total = int(total) if 0 < total < math.inf else None
+        self._checkpoint = trainer.ckpt_path and _absolute(trainer.ckpt_path)
+        self._checkpoint_step = trainer.global_step
+        self._report(trainer)
+
+    def on_train_batch_start(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        self._step_before_batch = trainer.global_step
+        if self._notice_periodic_checkpoint(trainer):
+            self._report(trainer)
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        accumulated = trainer.accumulate_grad_batches
+        if (loss := outputs.get("loss") if isinstance(outputs, Mapping) else outputs) is not None:
+            self._loss = loss * accumulated  # Lightning has divided it
+        self._report(trainer)
+        # A checkpoint holds no gradients, so it waits for the optimiser's step. Every rank must come to
+        # the vote, and so that goes by the batch, though a module that steps by hand may abstain.
+        if (batch_idx + 1) % accumulated == 0 or trainer.is_last_batch:
+            stepped = trainer.global_step != self._step_before_batch or trainer.global_step == 0
+            self._vote(trainer, stepped and should_stop())
+        elif trainer.world_size == 1 and trainer.received_sigterm:  # Lightning won't run another batch
+            self._vote(trainer, should_stop())
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._shared_validation_batches = 0
+        if not self._fitting or trainer.sanity_checking:
+            return
+        if trainer.world_size == 1:
+            self._shared_validation_batches = math.inf
+            return
+        import torch
+
+        # Ranks may validate on unequal shares, and a vote that one of them misses would hang the others.
+        mine = sum(count for count in trainer.num_val_batches if count < math.inf)
+        counts = trainer.strategy.all_gather(torch.tensor(mine, device=trainer.strategy.root_device))
+        self._shared_validation_batches = int(counts.min())
+
+    def on_validation_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        self._report(trainer)
+        if self._shared_validation_batches > 0:
+            self._shared_validation_batches -= 1
+            self._vote(trainer, should_stop())
+
+    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._fitting and self._stopped:  # a part of the validation must not choose the best model
+            trainer.training = True
+            raise StopIteration
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._stopped:  # the epoch hasn't ended, and callbacks that monitor it would miss their metrics
+            raise StopIteration
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._fitting = False
+        self._notice_periodic_checkpoint(trainer)
+        self._report(trainer)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._fitting = False
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        counts = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.val_loop.batch_progress")
+        if counts and self._stopped and trainer.validating:
+            # Left as they are, these make Lightning skip the validation when it resumes, and then fail for
+            # lack of its metrics. With a first batch begun and not done, it validates again from the start.
+            nothing = dict.fromkeys(counts["total"], 0)
+            counts.update(total={**nothing, "ready": 1, "started": 1}, current=nothing, is_last_batch=False)
+
+    def on_test_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        self._report(trainer)  # for `stall_timeout`
+
+    def on_predict_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        self._report(trainer)
+
+    def _vote(self, trainer: Any, stop: bool) -> None:
+        """Ranks hear of a stop at different moments, or on another machine not at all."""
+        if not trainer.strategy.reduce_boolean_decision(stop, all=False):
+            return
+        self._stopped = trainer.should_stop = True
+        path = trainer.strategy.broadcast(self._path(trainer))
+        trainer.save_checkpoint(path, weights_only=False)
+        self._checkpoint, self._checkpoint_step = path, trainer.global_step
+        self._report(trainer)
+        # `should_stop` alone would wait for `min_epochs`, and then spend the grace on a validation. Each
+        # of Lightning's loops ends at a StopIteration, so the hooks raise one for each in turn.
+        raise StopIteration
+
+    def _path(self, trainer: Any) -> str:
+        attempt = current_attempt()
+        job = re.sub(r"[^\w.-]", "_", attempt.job_id)[:128] if attempt else "stopped"
+        folder = self._dirpath or os.path.join(trainer.default_root_dir, "checkpoints")
+        return _absolute(os.path.join(folder, f"{job}-step={trainer.global_step}.ckpt"))
+
+    def _notice_periodic_checkpoint(self, trainer: Any) -> bool:
+        """A job that is killed outright saves nothing, and resumes from what `ModelCheckpoint` last saved."""
+        before = self._checkpoint_step
+        for saver in trainer.checkpoint_callbacks:
+            # Its public attributes give the best checkpoint, which needn't be the newest.
+            step, path = getattr(saver, "_last_global_step_saved", 0), getattr(saver, "_last_checkpoint_saved", "")
+            if path and step > self._checkpoint_step and not getattr(saver, "save_weights_only", False):
+                self._checkpoint, self._checkpoint_step = _absolute(path), step
+        return self._checkpoint_step != before
+
+    def _report(self, trainer: Any) -> None:
+        if trainer.local_rank == 0:
+            info = {"epoch": trainer.current_epoch, "loss": self._loss, "checkpoint": self._checkpoint}
+            progress(trainer.global_step, self._total, **{key: item for key, item in info.items() if item is not None})
+
+
+def _absolute(path: str | os.PathLike[str]) -> str:
+    """The next attempt may start in another folder."""
+    text = os.fspath(path)
+    return text if "://" in text else os.path.abspath(text)
