@@ -1,0 +1,179 @@
+"""Tiny trainings under Lightning and the Hugging Face Trainer, each interrupted once where it is told to be."""
+
+import multiprocessing
+import os
+
+import lightning
+import pytorch_lightning
+import torch
+import transformers
+from torch.utils.data import DataLoader
+
+import jobguard
+import jobguard.lightning
+import jobguard.transformers
+from jobguard import _inside
+from tests.apps import jobs, training_state
+
+# Imported here, once, rather than by each attempt.
+Trainer, Model = transformers.Trainer, transformers.GPT2LMHeadModel
+
+
+class Run:
+    """One attempt of one rank. `fault` is `[event, count]`: the first attempt is interrupted at that event."""
+
+    def __init__(self, fault, guardian):
+        attempt = jobguard.current_attempt()
+        self.job_id, self.guardian = attempt.job_id, guardian
+        self.checkpoint = attempt.previous and attempt.previous.progress.info["checkpoint"]
+        self.fault = None if attempt.previous else fault
+        self.rank, self.ranks = 0, 1
+        self.events = []
+
+    def see(self, event):
+        self.events.append(event)
+        if self.rank == 0 and self.fault and self.fault[:2] == [event, self.events.count(event)]:
+            if "crash" in self.fault:
+                jobs.segfault()
+            if "sigterm" in self.fault:
+                training_state.interrupt(os.getpid())
+            else:
+                training_state.interrupt(self.guardian)
+
+    def finish(self, step, model):
+        counts = {event: self.events.count(event) for event in ("train", "validate", "validated")}
+        weights = torch.cat([weights.flatten() for weights in model.parameters()]).tolist()
+        jobs.note(f"{self.job_id}-{self.rank}", {"step": step, "weights": weights[:200], **counts})
+
+
+def train(framework, fault=None, settings=None, ranks=1):
+    run, fit = Run(fault, os.getppid()), {"transformers": _fit_transformers}.get(framework, _fit_lightning)
+    if ranks == 1:
+        return fit(run, framework, settings or {})
+    context = multiprocessing.get_context("fork")
+    processes = [context.Process(target=_as_rank, args=(rank, fit, run, framework, settings or {})) for rank in (0, 1)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    assert [process.exitcode for process in processes] == [0, 0]
+    return None
+
+
+def _as_rank(rank, fit, run, *args):
+    meeting = f"file://{os.path.abspath(run.job_id)}-{jobguard.current_attempt().number}.ranks"
+    if rank == 1:
+        _inside.enter(None)  # as on another machine: only the other rank can tell it of the stop
+    run.rank, run.ranks = rank, 2
+    names = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "GROUP_RANK": 0}
+    names |= {"TORCHELASTIC_RUN_ID": "test", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 1, "OMP_NUM_THREADS": 1}
+    os.environ.update({name: str(value) for name, value in names.items()})
+    # Made here, through a file, since the frameworks' own TCP store would listen on every interface.
+    torch.distributed.init_process_group("gloo", meeting, rank=rank, world_size=2)
+    fit(run, *args)
+    torch.distributed.barrier()
+
+
+def _fit_lightning(run, framework, settings):
+    """3 epochs of 8 batches, 2 to a step. The batches are alike, since Lightning restarts an epoch's data."""
+    package = {"lightning": lightning.pytorch, "pytorch_lightning": pytorch_lightning}[framework]
+    by_hand = settings.pop("by_hand", False)
+
+    class Regression(package.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(4, 1)
+            self.automatic_optimization = not by_hand
+
+        def training_step(self, batch, index):
+            run.see("train")
+            loss = (self.layer(batch) - 3).square().mean()
+            jobs.note(f"{run.job_id}-loss", loss.item())
+            if by_hand:
+                self.manual_backward(loss)
+                if index % 2:
+                    self.optimizers().step()
+                    self.optimizers().zero_grad()
+            return loss
+
+        def validation_step(self, batch, index):
+            run.see("validate")
+            self.log("error", self.layer(batch).sum())
+
+        def on_validation_epoch_end(self):
+            run.see("validated")
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), lr=0.01)
+
+    torch.manual_seed(0)
+    model = Regression()
+    callbacks = [
+        package.callbacks.EarlyStopping("error", patience=10),  # which raises at an epoch's end without its metric
+        package.callbacks.ModelCheckpoint(every_n_train_steps=settings.pop("save_steps", None)),
+        jobguard.lightning.GuardCallback(settings.pop("dirpath", None)),
+    ]
+    trainer = package.Trainer(
+        accelerator="cpu",
+        devices=run.ranks,
+        strategy="ddp" if run.ranks > 1 else "auto",
+        use_distributed_sampler=False,
+        min_epochs=3,
+        max_epochs=3,
+        accumulate_grad_batches=1 if by_hand else 2,
+        num_sanity_val_steps=0,
+        default_root_dir=run.job_id,
+        logger=False,
+        enable_model_summary=False,
+        callbacks=callbacks,
+    )
+    batches = DataLoader(torch.ones(8, 4) + run.rank)
+    trainer.fit(model, batches, DataLoader(torch.ones(4 + run.rank, 4)), ckpt_path=run.checkpoint)
+    run.finish(trainer.global_step, model)
+
+
+def _fit_transformers(run, framework, settings):
+    """3 epochs of 8 batches, 2 to a step."""
+
+    class Watcher(transformers.TrainerCallback):
+        def on_prediction_step(self, *args, **kwargs):
+            run.see("validate")
+
+        def on_evaluate(self, *args, **kwargs):
+            run.see("validated")
+
+    class Watched(Trainer):
+        def training_step(self, *args, **kwargs):
+            run.see("train")
+            return super().training_step(*args, **kwargs)
+
+    torch.manual_seed(0)
+    shape = {"vocab_size": 16, "n_positions": 4, "n_embd": 8, "n_layer": 1, "n_head": 1}
+    # An evaluation draws a random number, so with dropout a skipped one would change the weights.
+    no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+    model = Model(transformers.GPT2Config(**shape, **no_dropout, bos_token_id=0, eos_token_id=0))
+    texts = [{"input_ids": row, "labels": row} for row in torch.randint(16, (8 * run.ranks, 4))]
+    arguments = {
+        "output_dir": run.job_id,
+        "use_cpu": True,
+        "num_train_epochs": 3,
+        "learning_rate": 0.01,
+        "per_device_train_batch_size": 1,
+        "per_device_eval_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "logging_steps": 1,
+        "eval_strategy": "epoch",
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    trainer = Watched(
+        model,
+        transformers.TrainingArguments(**arguments | settings),
+        train_dataset=texts,
+        eval_dataset=texts,
+        callbacks=[Watcher(), jobguard.transformers.GuardCallback()],
+    )
+    assert trainer.args.world_size == run.ranks
+    trainer.train(resume_from_checkpoint=run.checkpoint)
+    run.finish(trainer.state.global_step, model)
