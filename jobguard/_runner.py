@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import logging
+import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -15,11 +17,11 @@ from jobguard._model.options import Options
 from jobguard._model.records import attempt_from, plain
 from jobguard._model.states import Ending, State
 from jobguard._model.text import one_line, sentence
-from jobguard._model.units import format_size
+from jobguard._model.units import format_duration, format_size
 from jobguard._process import forking
 from jobguard._process.channel import Message
 from jobguard._process.outcome import describe
-from jobguard._process.plan import Limits, Plan, ShutdownFlag
+from jobguard._process.plan import Limits, Plan, ShutdownFlag, Work
 from jobguard._process.supervisor import Link, Report, Supervised
 from jobguard._settler import Settler, Settling
 from jobguard._store.connection import patiently
@@ -33,6 +35,7 @@ log = logging.getLogger("jobguard")
 T = TypeVar("T")
 
 LARGEST_KEPT_RESULT = 4 << 20
+_SURELY_HELD = 2.0  # seconds after a renewal in which no lease can have been given up
 _GIVEN_UP = Ending(State.ABORTED, "worker-lost", "The attempt had been given up for lost.")
 
 
@@ -69,6 +72,7 @@ class Runner:
         self.link: Link | None = None
         self._stops: list[tuple[Ending, float | None]] = []
         self._unrecorded: Cancel | None = None
+        self._finished_at = -math.inf
 
     @property
     def stored(self) -> Stored:
@@ -77,10 +81,10 @@ class Runner:
     def patiently(self, action: Callable[[], T]) -> T:
         return patiently(action, lambda: self.shutdown is not None and self.shutdown.level == ShutdownFlag.COLD)
 
-    def begin(self, *, claimed: str | None = None) -> str:
+    def begin(self, *, claimed: str | None = None, give_up: Callable[[], bool] | None = None) -> str:
         """Take the lease, waiting while Redis is away or an earlier attempt holds it. See `Lease.start`."""
-        lease = self.lease
-        while (answer := self.patiently(lambda: lease.start(claimed=claimed))) == "busy":
+        start = functools.partial(self.lease.start, claimed=claimed)
+        while (answer := patiently(start, give_up) if give_up else self.patiently(start)) == "busy":
             if self.shutdown and self.shutdown.level == ShutdownFlag.COLD:
                 raise SystemExit(1)
             time.sleep(0.05)
@@ -139,7 +143,8 @@ class Runner:
             shutdown=self.shutdown,
             cgroups=self.store.settings.cgroups,
         )
-        log.info("Job %s started, attempt %d%s.", self.label, number, _limits_text(self.options))
+        if not (isinstance(plan.work, Work) and plan.work.declares):
+            self._log_start()
         for warning in plan.warnings:
             log.warning("Job %s: %s", self.label, warning)
         try:
@@ -164,6 +169,9 @@ class Runner:
         message = f"The job could not be started: {sentence(one_line(why))}"
         return self._record(Conclusion(Report(Ending(State.FAILED, reason, message))))
 
+    def _log_start(self) -> None:
+        log.info("Job %s started, attempt %d%s.", self.label, self.stored.attempts, _limits_text(self.options))
+
     def _connect(self, link: Link) -> None:
         self.link = link
         for cause, grace in self._stops:
@@ -181,6 +189,8 @@ class Runner:
 
     def _on_declared(self, link: Link, declared: Mapping[str, Any]) -> None:
         self.options = self.options_with(declared)
+        if isinstance(link, Supervised):  # and not a successor's, which hears it again
+            self._log_start()
         self.lease.change_policy(self.policy())
         if self.options.retry_on:  # stored before the job runs, since it may take the worker down at once
             with contextlib.suppress(StoreUnavailable):
@@ -203,6 +213,7 @@ class Runner:
         peak, limit = evidence.get("peak_memory"), evidence.get("memory_limit")
         result = conclusion.result
         self.patiently(self._record_cancel)
+        self._finished_at = time.monotonic()
         held = self.patiently(
             lambda: lease.finish(
                 report.ending,
@@ -218,6 +229,17 @@ class Runner:
         again = "" if self.stored.state.terminal else " It will run again."
         log.log(level, "Job %s ended as %s%s", self.label, report.ending, again)
         return report
+
+    def write(self, action: Callable[[], object]) -> bool:
+        """Write to the queue's own record, through any outage. False if a settler has taken that over."""
+
+        def unless_taken() -> bool:
+            if time.monotonic() - self._finished_at > _SURELY_HELD and self.lease.was_taken():
+                return False
+            action()
+            return True
+
+        return self.patiently(unless_taken)
 
     def let_go(self, *, written: bool) -> bool:
         """Give up the lease. True if anything is left for a settler: a write, a retry or a hook."""
@@ -290,7 +312,7 @@ def _encoded(evidence: Mapping[str, Any]) -> bytes:
 
 def _limits_text(options: Options) -> str:
     limits = [f"max_memory {format_size(options.max_memory)}"] if options.max_memory else []
-    limits += [f"max_runtime {options.max_runtime:g} s"] if options.max_runtime else []
+    limits += [f"max_runtime {format_duration(options.max_runtime)}"] if options.max_runtime else []
     return f" ({', '.join(limits)})" if limits else ""
 
 

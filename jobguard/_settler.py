@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import random
 import threading
 import time
 from collections.abc import Callable
@@ -24,6 +25,8 @@ from jobguard._store.connection import patiently, reaching
 from jobguard._store.store import PREFIX, Step, Store
 
 log = logging.getLogger("jobguard")
+
+_random = random.Random()  # our own, which leaves the application's seed alone
 
 _LOAN = 10.0
 _AT_ONCE = 8
@@ -139,9 +142,11 @@ class Settler:
     def take_due(self) -> bool:
         """Start the steps that are due. True while any is under way."""
         self._running = {thread: kind for thread, kind in self._running.items() if thread.is_alive()}
-        while len(self._running) < _AT_ONCE and (step := self._store.borrow(self._settling.scopes(), _LOAN)):
-            if step.kind == "hook" and list(self._running.values()).count("hook") >= _HOOKS_AT_ONCE:
-                self._store.report(step, again_in=0.2)
+        while len(self._running) < _AT_ONCE:
+            no_hooks = list(self._running.values()).count("hook") >= _HOOKS_AT_ONCE
+            scopes = self._settling.scopes()
+            _random.shuffle(scopes)  # so that one task's backlog starves no other
+            if not (step := self._store.borrow(scopes, _LOAN, no_hooks=no_hooks)):
                 break
             thread = threading.Thread(target=self._take, args=(step,), name="jobguard-step", daemon=True)
             self._running[thread] = step.kind

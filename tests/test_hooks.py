@@ -30,6 +30,15 @@ def test_it_runs_once_for_every_ending_outside_the_job(rig):
     assert not {end["pid"] for end in ends} & {started["pid"] for started in rig.lines("started")}
 
 
+def test_it_runs_for_a_job_cancelled_through_rq_itself(make_rig):
+    rig = make_rig("rq")
+    rig.start_worker()
+
+    rig.job(rig.submit(jobs.echo, delay=3600)).cancel()
+
+    assert rig.noted("on_end")["state"] == "killed-by-user"
+
+
 def test_it_may_be_a_method_of_the_task(celery_rig):
     celery_rig.start_worker()
 

@@ -4,12 +4,12 @@ import time
 
 import psutil
 import pytest
-from rq import Callback
+from rq import Callback, Retry
 from rq.job import Dependency
 
 from devtools.servers import Proxy
 from tests.apps import jobs, rq_jobs
-from tests.support.waiting import is_alive, until
+from tests.support.waiting import hold_for, is_alive
 
 
 @pytest.mark.core
@@ -178,14 +178,51 @@ def test_a_job_that_was_taken_but_not_started_goes_back_to_the_queue(celery_rig)
     assert (len(rig.wait(job_id).attempts), rig.lines("ran")) == (1, ["once"])
 
 
-def test_the_death_of_a_pool_process_aborts_its_job_and_frees_its_slot(celery_rig):
+def test_an_attempt_that_was_given_up_cannot_replace_a_later_run_of_its_id(full_rig):
+    rig = full_rig
+    first = rig.start_worker(JOBGUARD_LOST_AFTER="3s")
+    rig.submit(jobs.cooperate, job_id="reused")
+    rig.noted("started")
+    first.freeze()
+    rig.start_worker()
+    rig.reached("reused", lambda record: record.hook and record.hook.status == "done")
+    rig.submit(jobs.echo, "second run", job_id="reused")
+    assert rig.wait("reused").state == "succeeded"
+
+    first.thaw()
+    first.logged("Nothing was written")
+
+    assert (rig.client.get("reused").state, rig.result("reused")) == ("succeeded", "second run")
+
+
+def test_a_worker_given_up_while_writing_an_ending_does_not_retry_the_job_again(make_rig):
+    rig = make_rig("rq")
+    first = rig.start_worker(JOBGUARD_LOST_AFTER="3s")
+    enqueue = {"retry": Retry(1), "on_failure": Callback(rq_jobs.on_failure_slowly)}
+    job_id = rig.submit(jobs.fail_until_attempt, 2, enqueue=enqueue)
+    rig.noted("callback")
+    first.freeze()
+    second = rig.start_worker()
+    assert rig.result(job_id)["number"] == 2
+    second.kill_all()
+
+    rig.release("callback-may-go")
+    first.thaw()
+
+    assert rig.result(rig.submit(jobs.count, "next")) == "next"
+    assert (rig.settled(job_id), len(rig.lines("started"))) == ("ok", 2)
+
+
+def test_a_dead_pool_process_keeps_its_slot_until_its_job_is_gone(celery_rig):
     rig = celery_rig
     worker = rig.start_worker()
-    job_id = rig.submit(jobs.cooperate)
+    first, second = rig.submit(jobs.cooperate, "go", "saved"), rig.submit(jobs.echo)
 
     psutil.Process(rig.noted("started")["parent"]).parent().kill()
+    worker.logged("jobguard settles the job")
+    hold_for(2, lambda: len(rig.lines("started")) == 1)
+    rig.release("saved")
 
-    assert rig.wait(job_id).reason == "worker-lost"
-    assert rig.result(rig.submit(jobs.echo, "next")) == "next"
-    until(lambda: "jobguard settles the job" in worker.log)
-    assert "JobAborted" in rig.failure(job_id)
+    assert rig.wait(first).reason == "worker-lost"
+    assert "JobAborted" in rig.failure(first)
+    assert rig.wait(second).state == "succeeded"

@@ -166,7 +166,7 @@ def test_a_tasks_own_attributes_are_not_taken_for_slips(app):
 def test_misuse_is_named(app):
     with pytest.raises(ConfigError, match="takes its options by name"):
         guard("8GiB")
-    with pytest.raises(ConfigError, match="colour='red' is not an option. The options are max_memory"):
+    with pytest.raises(ConfigError, match=r"colour='red' is not an option\. The options are max_memory"):
         guard(colour="red")
     with pytest.raises(ConfigError, match="no time to checkpoint"):
         guard(max_memory="1GiB", soft_max_memory="2GiB")

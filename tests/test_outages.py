@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import time
 
 import pytest
 import redis
@@ -160,6 +161,8 @@ def test_a_job_outlives_a_stock_rq_worker_that_an_outage_brings_down(make_rig):
     worker.wait()
     hold_for(2, lambda: is_alive(pid))
     rig.server.start()
+    registry = rig.queue.started_job_registry  # whose clean-up fails a job once its score has passed
+    until(lambda: rig.connection.zcount(registry.key, time.time() + 3600, "+inf"), "the horse's own heartbeat")
     rig.release()
 
     assert rig.wait(job_id).state == "succeeded"
@@ -220,3 +223,21 @@ def test_the_apps_own_redis_is_used_over_tls_a_socket_and_valkey(make_rig, tmp_p
         assert "stopped by itself" in rig.wait(job_id).message
         assert rig.settled(job_id) == "stopped"
         rig.noted("on_end")
+
+
+def test_with_records_in_a_redis_of_their_own_rq_jobs_stay_queued_while_it_is_away(make_rig, tmp_path):
+    rig = make_rig("rq")
+    with RedisServer(tmp_path, persistent=True) as records:
+        worker = rig.start_worker("default", "other", JOBGUARD_REDIS_URL=records.url)
+        records.stop()
+
+        job_id = rig.submit(jobs.echo, 1)
+        worker.logged("Waiting for Redis")
+        worker.signal(signal.SIGTERM)
+        worker.wait()
+
+        assert rig.queue.job_ids == [job_id]
+        records.start()
+        rig.start_worker(JOBGUARD_REDIS_URL=records.url)
+        assert rig.result(job_id) == 1
+        assert jobguard.Client(records.url).wait(job_id).state == "succeeded"

@@ -5,18 +5,10 @@ import sys
 import pytest
 
 from tests.apps import jobs
+from tests.support.rigs import restore_overdue
 from tests.support.waiting import hold_for, until
 
 VISIBILITY = 2
-
-
-def restore_overdue(rig):
-    """What any worker does about every 100 s, and as it starts."""
-    with rig.app.connection_for_read() as connection:
-        channel = connection.default_channel
-        channel.client.delete(channel.unacked_mutex_key)
-        channel.qos.restore_visible(interval=1, num=100)
-    return True
 
 
 @pytest.mark.parametrize(

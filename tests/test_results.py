@@ -5,6 +5,7 @@ import json
 import pytest
 
 import jobguard
+from jobguard.celery import GuardedTask
 from tests.apps import jobs
 from tests.support.waiting import is_alive
 
@@ -124,3 +125,25 @@ def test_options_declared_on_the_job_apply_and_one_job_can_lift_them(rig):
     assert (limited.state, limited.attempts[0].evidence.memory_limit) == ("oom", 100 * jobs.MIB)
     assert (lifted.state, lifted.attempts[0].evidence.memory_limit) == ("succeeded", None)
     assert from_environment.attempts[0].evidence.memory_limit == 2 << 30
+
+
+def test_a_fault_in_rqs_handling_of_a_failure_does_not_end_the_worker(rq_rig):
+    rig = rq_rig
+    rig.start_worker("--exception-handler", "tests.apps.rq_jobs.broken_handler")
+
+    job_id = rig.submit(jobs.fail_with_undecodable_name)
+
+    assert rig.wait(job_id).state == "failed"
+    assert "ValueError: caf" in rig.failure(job_id)
+    assert rig.result(rig.submit(jobs.echo, 1)) == 1
+
+
+def test_a_task_that_the_worker_does_not_know_fails(celery_rig):
+    rig = celery_rig
+    rig.start_worker()
+    newer = rig.app.task(jobs.echo, name="newer", base=GuardedTask, shared=False)
+
+    record = rig.wait(newer.delay().id)
+
+    assert (record.state, rig.settled(record.id)) == ("failed", "failed")
+    assert "has no task called newer" in record.message

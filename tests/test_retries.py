@@ -1,5 +1,8 @@
 """A job runs again only if its owner asked, and only so often."""
 
+import signal
+
+import psutil
 import pytest
 from rq import Retry
 
@@ -87,3 +90,62 @@ def test_a_job_that_kills_its_worker_every_time_comes_to_an_end(make_rig, kind):
     assert rig.settled(job_id) == "failed"
     assert rig.result(rig.submit(jobs.count, "next")) == "next"
     assert len(rig.lines("started")) == runs
+
+
+def test_a_job_that_is_told_to_stop_may_ask_its_queue_for_a_retry(full_rig):
+    rig = full_rig
+    if rig.kind == "rq":
+        pytest.importorskip("rq", minversion="2.1")
+    worker = rig.start_worker()
+    job_id = rig.submit(jobs.checkpoint_and_retry)
+    rig.noted("started")
+
+    worker.signal(signal.SIGTERM)
+    worker.wait()
+    rig.start_worker()
+
+    assert rig.result(job_id) == "resumed"
+    assert [attempt.state for attempt in rig.wait(job_id).attempts] == ["aborted", "succeeded"]
+
+
+def kill_horse(rig):
+    psutil.Process(rig.noted("started")["parent"]).parent().kill()
+
+
+def test_a_cancel_beats_the_retry_that_a_stock_worker_makes_when_its_horse_dies(make_rig):
+    rig = make_rig("rq-stock")
+    worker = rig.start_worker()
+    job_id = rig.submit(jobs.cooperate, "go", "saved", enqueue={"retry": Retry(2)})
+    rig.noted("started")
+    rig.client.cancel(job_id)
+    rig.noted("told")
+
+    kill_horse(rig)
+    worker.logged("terminated unexpectedly")
+    rig.release("saved")
+
+    assert rig.settled(job_id) == "stopped"
+    assert (rig.wait(job_id).state, len(rig.lines("started"))) == ("killed-by-user", 1)
+
+
+def test_retry_on_covers_the_death_of_a_stock_workers_horse(make_rig):
+    rig = make_rig("rq-stock")
+    rig.start_worker(JOBGUARD_RETRY_BACKOFF="2s")
+    job_id = rig.submit(jobs.cooperate, retry_on={"aborted": 1})
+
+    kill_horse(rig)
+    rig.noted("told")
+    rig.release()
+
+    assert [attempt.state for attempt in rig.wait(job_id).attempts] == ["aborted", "succeeded"]
+
+
+def test_a_job_deleted_while_it_waits_for_rqs_retry_ends(make_rig):
+    rig = make_rig("rq")
+    rig.start_worker()
+    job_id = rig.submit(jobs.fail, enqueue={"retry": Retry(1, interval=3600)})
+    until(lambda: rig.status(job_id) == "scheduled")
+
+    rig.job(job_id).delete()
+
+    assert rig.wait(job_id).message == "The job was deleted from RQ."

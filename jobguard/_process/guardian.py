@@ -77,6 +77,7 @@ class _Guardian:
         self.deadlines = sorted(brief.plan.deadlines, key=lambda deadline: deadline.seconds)
         self.successor: threading.Thread | None = None
         self.orphaned = False
+        self.declaration: Message = {}
         self.gpu: GpuWatch | None = None
         _inside.enter(None)
         linux.allow_inspection()
@@ -205,6 +206,7 @@ class _Guardian:
 
     def _pass_on_declaration(self) -> None:
         for message in self.job.receive():
+            self.declaration = message
             self.runner.send(**message)
 
     def _check_signals(self) -> None:
@@ -240,6 +242,7 @@ class _Guardian:
             self.runner, theirs = Channel.pair()
             self.successor = threading.Thread(target=self.brief.successor, args=(theirs,), daemon=True)
             self.successor.start()
+            self.runner.send(**self.declaration)
             self.witness.repeat()
         return True
 

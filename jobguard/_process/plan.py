@@ -44,6 +44,9 @@ class Work:
     """True if the process that forks was itself made for this job, so that its signal handlers and its
     random seeds are the job's own."""
 
+    declares = False
+    """True if `prepare` is going to return options."""
+
     def prepare(self, *, spawned: bool) -> Mapping[str, Any] | None:
         """Get ready to run. Returns options if they could only be learned here, by importing the job."""
         return None

@@ -37,7 +37,7 @@ class Stopper:
         if self._tree.status is not None:
             return
         now, page = time.monotonic(), self._page
-        if not page[_page.DONE] or self.cause:
+        if not page[_page.DONE] or page[_page.STOP]:
             self.kill_at = min(self.kill_at, now + grace)
         else:  # it finished first, and is only handing over its result
             self.kill_at = min(self.kill_at, now + max(grace, _TIDYING))

@@ -23,6 +23,12 @@ _CRASHES = {
     signal.SIGSYS: ("bad-system-call", "a forbidden system call"),
     signal.SIGTRAP: ("trap", "a trap in native code"),
 }
+_OWN_DOING: dict[int, str] = {
+    signal.SIGPIPE: "as a write to a closed pipe or socket causes",
+    signal.SIGALRM: "as an alarm with no handler causes",
+    signal.SIGXCPU: "as passing a limit on CPU time causes",
+    signal.SIGXFSZ: "as passing a limit on file size causes",
+}
 _SHM_FULL = 1 << 20
 
 
@@ -146,6 +152,8 @@ def _by_status(facts: Facts) -> Verdict:
     if signum in _CRASHES:
         reason, what = _CRASHES[signal.Signals(signum)]
         return Verdict(Ending(State.CRASHED, reason, f"The job crashed with {what} ({name})."))
+    if signum in _OWN_DOING:
+        return Verdict(Ending(State.ABORTED, "signal", f"The job died of a {name}, {_OWN_DOING[signum]}."))
     if signum != signal.SIGKILL:
         return Verdict(outside_signal(name))
     message = "The job was killed by a SIGKILL from outside, whose sender Linux doesn't reveal."

@@ -111,6 +111,18 @@ def _from_url(url: str) -> redis.Redis:
         ) from None
 
 
+def disown(client: redis.Redis) -> None:
+    """In a forked child, close our copies of the client's sockets, which stay as they are for the parent.
+
+    A copy would keep a dead worker's blocking pop alive, and Redis would hand the next job to nobody.
+    """
+    pool = client.connection_pool
+    for kind in ("_available_connections", "_in_use_connections", "_connections"):
+        for inherited in list(getattr(pool, kind, ())):
+            with contextlib.suppress(Exception):
+                inherited.disconnect()
+
+
 def address(client: redis.Redis) -> str:
     """Where the client connects, without its credentials."""
     pool = client.connection_pool

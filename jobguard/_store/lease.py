@@ -136,6 +136,11 @@ class Lease:
         self.stored = Stored.from_reply(reply[1])
         return True
 
+    def was_taken(self) -> bool:
+        """Whether the lease has been given up, as opposed to held, or forgotten by Redis."""
+        stored = self.keeper.store.read_run(self.run)
+        return stored is not None and stored.fields.get("token") != self.token
+
     def written(self) -> bool:
         """Let go, having written the queue's record. True if a retry or a hook remains for a settler."""
         remains = self._call("written", state=self.stored.state)

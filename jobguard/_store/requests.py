@@ -42,7 +42,10 @@ class Policy:
 
     retry_on: Mapping[str, int] = field(default_factory=dict)
     backoff: float = 0
-    queue_retries: bool = False
+    queue_retries: int = 0
+    """How many more times the queue itself runs the job after a bad ending."""
+    lineage: str | None = None
+    """The same for a job and the queue's own retries of it, and another for a new job with its id."""
     hook: bool | None = False
     """Whether there is an `on_end`. None while the job's code hasn't been loaded."""
 

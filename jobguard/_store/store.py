@@ -150,8 +150,8 @@ class Store:
             return bool(attempt and "ended_at" in json.loads(attempt))
         return False
 
-    def withdrawn(self, run: str, key: str, *, held: str | None = None) -> None:
-        self.call("withdrawn", run=run, delivery=key, held=held)
+    def withdrawn(self, run: str, key: str, *, held: str | None = None, queue_retries: int | None = None) -> None:
+        self.call("withdrawn", run=run, delivery=key, held=held, queue_retries=queue_retries)
 
     def warn(self, run: str, text: str) -> None:
         self.call("warn", run=run, text=text)
@@ -181,10 +181,10 @@ class Store:
         with connection.reaching(self.redis):
             return sorted(scope.decode() for scope in self.redis.execute_command("SMEMBERS", f"{PREFIX}scopes"))
 
-    def borrow(self, scopes: list[str], loan: float, *, only: str | None = None) -> Step | None:
+    def borrow(self, scopes: list[str], loan: float, *, only: str | None = None, no_hooks: bool = False) -> Step | None:
         """Take a step that is due. Unless it is reported within `loan` seconds, it is offered again."""
         ticket = new_token()
-        reply = self.call("borrow", scopes=scopes, ticket=ticket, loan=loan, only=only)
+        reply = self.call("borrow", scopes=scopes, ticket=ticket, loan=loan, only=only, no_hooks=no_hooks)
         if not reply:
             return None
         stored = Stored.from_reply(reply[0])

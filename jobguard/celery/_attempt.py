@@ -53,6 +53,9 @@ class TaskRunner(Runner):
         try:
             answer = self.begin(claimed=self.claim.get("run"))
             self.holds_lease = answer == "ended"
+            if answer == "duplicate" and self.task.track_started and self.stored.state == State.KILLED_BY_USER:
+                # Celery's tracer has just stored STARTED, over the settler's REVOKED.
+                self.task.backend.mark_as_revoked(self.job.id, str(self.stored.ending))
             if answer != "go":
                 raise Ignore(f"jobguard: the job is {self.stored.state}, so it is not started")
             report = self.refuse(self.bad_options) if self.bad_options else self.execute(self._plan(call))
@@ -84,8 +87,9 @@ class TaskRunner(Runner):
         def ended(state: State, reason: str, message: str, sequel: str | None = None) -> Conclusion:
             return Conclusion(replace(report, ending=Ending(state, reason, message)), sequel)
 
-        if not report.own:
-            return Conclusion(report)
+        if not report.own:  # a job that was told to stop may have saved its work and asked for a retry
+            retried = outcome.remarks.get("continued") and report.ending.state != State.KILLED_BY_USER
+            return Conclusion(report, "queue" if retried else None)
         if outcome.remarks["continued"] and isinstance(error, Ignore):
             return ended(State.SUCCEEDED, "replaced", "The task replaced itself with a guarded one.", "queue")
         if outcome.remarks["continued"] or isinstance(error, Retry):
@@ -132,6 +136,8 @@ class TaskRunner(Runner):
             self.written = True
         elif stored.retry_at is not None:
             raise Retry(exc=error, when=round(stored.retry_at - stored.now, 1))
+        elif stored.state == State.QUEUED and not report.own:
+            raise Retry(exc=error)
         if error is None:
             return report.outcome.value
         raise error
@@ -167,9 +173,7 @@ class PatientBackend:
                     raise StoreUnavailable(f"Celery's result backend failed: {error!r}") from error
                 raise
 
-        def mark(*args: Any, **kwargs: Any) -> Any:
-            result = self._runner.patiently(lambda: once(*args, **kwargs))
-            self._runner.written = True
-            return result
+        def mark(*args: Any, **kwargs: Any) -> None:
+            self._runner.written = self._runner.write(lambda: once(*args, **kwargs))
 
         return mark

@@ -75,6 +75,7 @@ class GuardStep(bootsteps.StartStopStep):  # type: ignore[misc]
         if consumer.conninfo.transport.driver_type == "redis":
             # Celery takes a Redis that is full, read-only or failing over for a fatal error. Now it reconnects.
             consumer.connection_errors = (*consumer.connection_errors, redis.ResponseError)
+        consumer.on_unknown_task = functools.partial(self._on_unknown_task, consumer.on_unknown_task)
         self._hear_revokes()
         self._hear_shutdowns(consumer.controller)
         super().__init__(consumer, **kwargs)
@@ -96,6 +97,10 @@ class GuardStep(bootsteps.StartStopStep):  # type: ignore[misc]
                 type(consumer.app.tasks[name]).__call__, "_jobguard_supervises"
             )
             consumer.strategies[name] = functools.partial(self._receive, consumer.app.tasks[name], guarded, strategy)
+
+    def _on_unknown_task(self, stock: Callable[..., None], body: Any, message: Any, error: Exception) -> None:
+        stock(body, message, error)
+        self._claims.note_unknown(message)
 
     def _receive(self, *arguments: Any) -> None:
         assert self._gate

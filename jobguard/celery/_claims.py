@@ -5,12 +5,15 @@ from __future__ import annotations
 import logging
 import os
 import queue
+import socket
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
 from jobguard._model.errors import StoreUnavailable
-from jobguard._model.states import Ending
+from jobguard._model.states import Ending, State
+from jobguard._model.text import one_line
 from jobguard._store.connection import patiently
 from jobguard._store.keeper import keeper_for
 from jobguard._store.lease import Lease
@@ -62,6 +65,21 @@ class Claim:
         self._claims.held.pop(self.lease.token, None)
         self._claims.on_change()
 
+    def free_when_ended(self) -> None:
+        """For a job that has outlived its pool process, and may hold its memory for all of its grace."""
+        lease, store = self.lease, self._claims.store
+
+        def is_running() -> bool:
+            stored = store.read_run(lease.run)
+            return stored is not None and stored.fields.get("token") == lease.token and not stored.being_written
+
+        def watch() -> None:
+            while patiently(is_running):
+                time.sleep(0.1)
+            self.free()
+
+        self._claims.later(threading.Thread(target=watch, name="jobguard-orphan", daemon=True).start)
+
 
 class Claims:
     """Only `take` waits on Redis. The rest goes through a thread, so that an outage never blocks the loop."""
@@ -94,6 +112,14 @@ class Claims:
 
     def cancel(self, job_id: str, cancel: Cancel, *, only_waiting: bool = False) -> None:
         self.later(lambda: self.store.cancel(Job(job_id), cancel, only_known=True, only_waiting=only_waiting))
+
+    def note_unknown(self, message: Any) -> None:
+        """Celery has just failed a task that this worker doesn't know, but whose sender had it guarded."""
+        headers = message.headers or {}
+        if _envelope.KEY in headers and "id" in headers:
+            text = f"The worker on {socket.gethostname()} took the job, and has no task called {one_line(headers['task'])}."
+            ending = Ending(State.FAILED, "not-started", text)
+            self.later(lambda: self.store.abandon(str(headers["id"]), ending, key=headers[_envelope.KEY], written=True))
 
     def note_arrival(self, task: Any, message: Any, queue_name: str | None) -> None:
         """Do for a message from a sender without jobguard what `_publishing` does for the others."""

@@ -86,7 +86,8 @@ class GuardedRequest(_Base):  # type: ignore[misc]
                 error,
             )
             message = f"The worker's process died before it could start the job: {sentence(describe(error))}"
-            return self._end(Ending(State.ABORTED, "worker-lost", message), written=False)
+            self._claim.abandon(Ending(State.ABORTED, "worker-lost", message), written=False)
+            return self._claim.free_when_ended()
         try:
             return super().on_failure(exc_info, *args, **kwargs)
         finally:  # all of this matters only if before_start or a signal's handler raised the error

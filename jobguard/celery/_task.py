@@ -57,6 +57,9 @@ class GuardedTaskMixin(_Base):  # type: ignore[misc]
         _options.check_declared(vars(cls).get("name") or cls.__name__, vars(cls))
         if issubclass(cls, Task) and cls.__mro__.index(Task) < cls.__mro__.index(GuardedTaskMixin):
             raise TypeError(f"GuardedTaskMixin has to come before Celery's Task in the bases of {cls.__name__}.")
+        if not isinstance(own_backend := vars(cls).get("backend", property()), property):
+            cls._backend = own_backend  # where Celery's property looks, so that ours isn't hidden
+            del cls.backend
         # A subclass's own __call__, such as one that opens a Flask context, may never call ours.
         if not hasattr(cls.__call__, "_jobguard_supervises"):
             cls.__call__ = _supervising(cls.__call__)  # type: ignore[method-assign]

@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 from redis import RedisError
-from rq import Queue, Retry, worker_registration
+from rq import Queue, worker_registration
 from rq.job import Job
 from rq.utils import utcformat
 
@@ -89,7 +89,8 @@ class JobRunner(Runner):
         return self._resolve(declared)
 
     def policy(self) -> Policy:
-        policy = replace(super().policy(), queue_retries=bool(self.rq_job.retries_left))
+        job = self.rq_job
+        policy = replace(super().policy(), queue_retries=job.retries_left or 0, lineage=utcformat(job.created_at))
         return policy if self._declared and not self.bad_options else replace(policy, hook=None)
 
     def run(self, call: Callable[[], object] | None) -> object:
@@ -103,11 +104,12 @@ class JobRunner(Runner):
         if self.report is None:
             raise JobTerminated(f"jobguard did not run the job, or had given it up: it is {self.stored.state}")
         stored, outcome = self.stored, self.report.outcome
-        job.meta = self.patiently(lambda: _jobs.note_ending(job, stored.ending))
+        self.write(lambda: setattr(job, "meta", _jobs.note_ending(job, stored.ending)))
         if outcome.remarks.get("meta"):  # RQ's callbacks see what the job put there, saved or not
             with contextlib.suppress(Exception):
                 job.meta = {**pickle.loads(outcome.remarks["meta"]), **job.meta}
-        if not self.report.own or stored.state == State.KILLED_BY_USER:
+        ruled_out = outcome.remarks.get("retry") and stored.state.terminal and "cancel" in stored.fields
+        if not self.report.own or stored.state == State.KILLED_BY_USER or ruled_out:
             raise stored.ending.error()
         if outcome.error:
             raise outcome.error
@@ -138,15 +140,17 @@ class JobRunner(Runner):
         job, value = self.rq_job, report.outcome.value
         vars(job).update(report.outcome.remarks.get("changes", {}))
         self.lease.change_policy(self.policy())
+        retry = report.outcome.remarks.get("retry")
+        if retry and report.ending.state != State.KILLED_BY_USER and hasattr(self.worker, "handle_job_retry"):
+            spent = (job.number_of_retries or 0) >= retry.max
+            message = "The job returned Retry" + (", and has no retries left." if spent else ".")
+            self.lease.change_policy(replace(self.policy(), retry_on={}, queue_retries=0))
+            # If it had been told to stop, that cause stands for this attempt.
+            ending = Ending(State.FAILED, "retry", message) if report.own else report.ending
+            retrying = replace(report, ending=ending, own=True, outcome=replace(report.outcome, value=retry))
+            return Conclusion(retrying, None if spent else "queue")
         if not report.own or report.outcome.error:
             return Conclusion(report)
-        if isinstance(value, Retry) and hasattr(self.worker, "handle_job_retry"):
-            spent = (job.number_of_retries or 0) >= value.max
-            message = "The job returned Retry" + (", and has no retries left." if spent else ".")
-            self.lease.change_policy(replace(self.policy(), retry_on={}, queue_retries=False))
-            return Conclusion(
-                replace(report, ending=Ending(State.FAILED, "retry", message)), None if spent else "queue"
-            )
         try:
             encoded = job.serializer.dumps(value)
         except Exception:  # RQ stores a placeholder
@@ -165,7 +169,8 @@ class JobRunner(Runner):
     def _after_worker(self) -> None:
         """A stock worker quits when one of its heartbeats fails. That is no reason to stop a healthy job."""
         with contextlib.suppress(StoreUnavailable):
-            self.store.check_writable()
+            for store in (self.store, store_for(self.rq_job.connection)):
+                store.check_writable()
             if time.monotonic() - self.lease.keeper.last_outage > _JUST_NOW:
                 self.stop(WORKER_DIED)
 
@@ -176,6 +181,10 @@ class JobRunner(Runner):
             if not self.stock:
                 execution = _jobs.execution_argument("maintain_heartbeats", worker.execution)
                 worker.maintain_heartbeats(self.rq_job, **execution)
+            elif self._worker_gone:  # or RQ's clean-up would fail the job, or run it a second time
+                with worker.connection.pipeline() as pipeline:
+                    worker.execution.heartbeat(self.rq_job.started_job_registry, _jobs.EXECUTION_TTL, pipeline)
+                    pipeline.execute()
             elif self.shutdown and (worker._stop_requested or worker.shutdown_requested_date):
                 self.shutdown.raise_to(ShutdownFlag.WARM)
 

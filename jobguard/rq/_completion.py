@@ -6,6 +6,7 @@ serves `GuardedWorker` and a stock worker's horse alike. Jobs that aren't guarde
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import os
@@ -18,6 +19,7 @@ from jobguard._model.errors import JobTerminated
 from jobguard._model.states import State
 from jobguard._process import forking
 from jobguard._settler import Settler
+from jobguard._store.connection import disown
 from jobguard.rq import _jobs
 from jobguard.rq._attempt import JobRunner
 from jobguard.rq._settling import run_stopped_callback
@@ -67,27 +69,33 @@ def _route(handler: Callable[..., None], stock: Callable[..., Any], job: Job, *a
 
 
 def _on_exception(runner: JobRunner, stock: Callable[..., Any], kwargs: dict[str, Any]) -> None:
-    if not _is_silent(runner):
-        stock()
+    try:
+        if not _is_silent(runner):
+            stock()
+    except Exception:  # which must not keep the failure from being written
+        log.exception("An exception handler raised an exception for job %s.", runner.label)
 
 
 def _on_success(runner: JobRunner, stock: Callable[..., Any], kwargs: dict[str, Any]) -> None:
-    if runner.report is None or not runner.report.own or runner.report.outcome.error:
-        # A decorator outside ours has swallowed the exception.
-        if runner.report is None:
-            return
-        runner.patiently(
-            lambda: runner.store.warn(runner.lease.run, "A decorator hid this ending, so RQ has the job as finished.")
-        )
-    runner.patiently(stock)
-    _let_go(runner, written=True)
+    if runner.report is None:  # here and below, a decorator outside ours has swallowed the exception
+        _on_failure(runner, stock, kwargs)
+        return
+    if not runner.report.own or runner.report.outcome.error:
+        _note_disagreement(runner, "A decorator hid this ending, so RQ has the job as finished.")
+    _let_go(runner, written=runner.write(stock))
+
+
+def _note_disagreement(runner: JobRunner, text: str) -> None:
+    runner.patiently(lambda: runner.store.warn(runner.lease.run, text))
+    # Whatever RQ now does with the job is a new run.
+    runner.patiently(lambda: runner.store.withdrawn(runner.lease.run, runner.lease.delivery.key, queue_retries=0))
 
 
 def _on_failure(runner: JobRunner, stock: Callable[..., Any], kwargs: dict[str, Any]) -> None:
     job, worker = runner.rq_job, runner.worker
+    text = (kwargs.get("exc_string") or "").encode(errors="backslashreplace").decode()
     if not runner.executed and runner.answer == "go":  # RQ failed before it called the job
-        cause = (kwargs.get("exc_string") or "").strip().rpartition("\n")[2]
-        runner.report = runner.refuse(JobTerminated(cause))
+        runner.report = runner.refuse(JobTerminated(text.strip().rpartition("\n")[2]))
     if runner.report is None:
         runner.patiently(lambda: _clean_up(runner, kwargs))
         if runner.answer != "go":  # otherwise it was given up, and RQ's record isn't its to write
@@ -96,26 +104,24 @@ def _on_failure(runner: JobRunner, stock: Callable[..., Any], kwargs: dict[str, 
     stored = runner.stored
     if stored.retry_at is not None:
         runner.patiently(lambda: _clean_up(runner, kwargs))
-        runner.patiently(lambda: _jobs.park_for_retry(job, stored))
-        _let_go(runner, written=True)
+        _let_go(runner, written=runner.write(lambda: _jobs.park_for_retry(job, stored)))
         return
-    changes = {}
     stopped = stored.state == State.KILLED_BY_USER
     if stopped:
         run_stopped_callback(worker, job)
     if stored.state == State.SUCCEEDED:
-        text = "The job succeeded, but its success callback or a decorator then raised, so RQ has it as failed."
-        runner.patiently(lambda: runner.store.warn(runner.lease.run, text))
-    elif stored.state.terminal:
-        job.retries_left = job.retries_left and 0
-    if stopped or not runner.report.own:
-        changes["exc_string"] = "\n".join(filter(None, [str(stored.ending), runner.report.evidence.get("stack")]))
+        _note_disagreement(runner, "The job succeeded, but its callback or a decorator raised, so RQ has it as failed.")
+    if runner.executed and (stopped or not runner.report.own):
+        text = "\n".join(filter(None, [str(stored.ending), runner.report.evidence.get("stack")]))
 
     def fail() -> None:
         worker._stopped_job_id = job.id if stopped else None
-        stock(**changes)
+        is_final = stored.state.terminal and stored.state != State.SUCCEEDED
+        with _jobs.without_retries(job) if is_final else contextlib.nullcontext():
+            stock(exc_string=text)
 
-    runner.patiently(fail)
+    if not runner.write(fail):
+        runner.patiently(lambda: _clean_up(runner, kwargs))
     # RQ only logs a failure to store this, and then a settler has to.
     glances = runner.patiently(lambda: _jobs.Glance.many(job.connection, [job.id]))
     unwritten = any((glance.status, glance.key) == ("started", runner.lease.delivery.key) for glance in glances)
@@ -124,12 +130,14 @@ def _on_failure(runner: JobRunner, stock: Callable[..., Any], kwargs: dict[str, 
 
 def turn_away(runner: JobRunner) -> None:
     """The job is not to start: it ended while it waited, or this is a second delivery of it."""
-    stored, job = runner.stored, runner.rq_job
+    stored, job, key = runner.stored, runner.rq_job, runner.lease.delivery.key
     log.info("Job %s is not started, since it is %s. %s", runner.label, stored.state, stored.record.message)
     if stored.state == State.KILLED_BY_USER and job.get_status() != "stopped":
         _jobs.withdraw(runner.store, job, stored)
-    elif runner.stock and stored.state.terminal:  # the horse has already marked it as started
+    elif stored.state.terminal and (runner.stock or key != stored.fields.get("delivery")):
+        # A horse has marked it as started, or RQ's own retry as queued.
         job.set_status(JobStatus.FINISHED if stored.state == State.SUCCEEDED else JobStatus.FAILED)
+        runner.store.withdrawn(stored.run, key, queue_retries=job.retries_left or 0)
     if runner.answer == "ended":
         _let_go(runner, written=True)
 
@@ -155,6 +163,7 @@ def _settle_in_background(runner: JobRunner) -> None:
         return
     try:
         os.setsid()
+        disown(runner.worker.connection)
         if not os.fork():
             Settler(runner.store, runner.settling()).see_through(runner.lease.run)
     finally:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from functools import cache
@@ -29,7 +29,11 @@ from jobguard._store.stored import Stored
 WAITING = ("queued", "scheduled", "deferred", "rate_limited", "ready_to_enqueue")
 OVERRIDES = "jobguard_options"
 
-_FIELDS = ("status", "origin", "description", "created_at", "enqueued_at")
+# RQ's clean-up fails or reruns a job whose heartbeat is 90 s old, even after an outage. Whether a job is
+# lost is for its lease to say, so RQ's own verdict is put off.
+EXECUTION_TTL = 86400
+
+_FIELDS = ("status", "origin", "description", "created_at", "enqueued_at", "retries_left")
 
 
 def scope_of(queue: str) -> str:
@@ -56,6 +60,7 @@ class Glance:
     description: str
     created_at: str
     enqueued_at: str
+    retries_left: str
 
     @classmethod
     def many(cls, connection: Redis, job_ids: list[str]) -> list[Glance]:
@@ -90,6 +95,9 @@ class Glance:
             return False
         if fields.get("held") == self.created_at and is_in_canceled_registry(self.connection, self.origin, self.id):
             return False
+        policy = stored.json("policy") or {}
+        if policy.get("lineage") == self.created_at and int(self.retries_left or 0) < policy["queue_retries"]:
+            return False  # RQ's own retry, which is going to be turned away
         written = fields.get("todo") != "write"
         return self.key != fields["delivery"] or (written and self.status in WAITING and self.status != "queued")
 
@@ -132,6 +140,15 @@ def forget_executions(job: Job) -> None:
         pipeline.execute()
 
 
+def put_back(job: Job) -> None:
+    """Return a job that was taken, and not started, to the front of its queue."""
+    queue = queue_of(job)
+    with job.connection.pipeline() as pipeline:
+        pipeline.lrem(queue.intermediate_queue_key, 1, job.id)
+        pipeline.lpush(queue.key, job.id)
+        pipeline.execute()
+
+
 def withdraw(store: Store, job: Job, stored: Stored, *, readable: bool = True) -> None:
     """Take a job that ended while it waited out of RQ's queue or registry."""
     with contextlib.suppress(NoSuchJobError, InvalidJobOperation):
@@ -140,9 +157,22 @@ def withdraw(store: Store, job: Job, stored: Stored, *, readable: bool = True) -
             note_ending(job, stored.ending)
         if status != "canceled":
             job.cancel()
+        job.connection.lrem(queue_of(job).intermediate_queue_key, 1, job.id)  # or RQ's clean-up fails it later
         # RQ's scheduler may be moving a held job to its queue at this very moment, under a new key.
         held = utcformat(job.created_at) if status in WAITING and status != "queued" else None
-        store.withdrawn(stored.run, delivery_key(job), held=held)
+        store.withdrawn(stored.run, delivery_key(job), held=held, queue_retries=job.retries_left or 0)
+
+
+@contextlib.contextmanager
+def without_retries(job: Job) -> Iterator[None]:
+    """Keep RQ from retrying a job whose record has ended, and leave the count as it was for a requeue."""
+    left, job.retries_left = job.retries_left, job.retries_left and 0
+    try:
+        yield
+    finally:
+        job.retries_left = left
+    if left and job.connection.exists(job.key):
+        job.connection.hset(job.key, "retries_left", str(left))
 
 
 def park_for_retry(job: Job, stored: Stored) -> None:

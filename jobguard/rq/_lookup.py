@@ -14,7 +14,7 @@ from redis import Redis
 from rq import Queue, get_current_job
 from rq.exceptions import NoSuchJobError
 from rq.job import Job
-from rq.registry import DeferredJobRegistry, ScheduledJobRegistry
+from rq.registry import CanceledJobRegistry, DeferredJobRegistry, ScheduledJobRegistry
 
 from jobguard import _adapters
 from jobguard._model.errors import ConfigError
@@ -105,7 +105,7 @@ def _unrecorded(glance: Glance) -> JobRecord | None:
 def get(store: Store, job_id: str, stored: Stored | None) -> JobRecord | None:
     glance = _glance(store, job_id)
     if glance is None:
-        return None
+        return _if_deleted(store, stored) if stored else None
     if stored is None or glance.is_rerun_of(stored):
         return _unrecorded(glance)
     if stored.state.terminal or ("todo" in stored.fields and stored.fields["todo"] == "write"):
@@ -113,7 +113,7 @@ def get(store: Store, job_id: str, stored: Stored | None) -> JobRecord | None:
     # No attempt holds the job, so RQ may have disposed of it without us.
     if stored.state == State.QUEUED and glance.status == "canceled":
         settled = cancel(store, job_id, stored, _THROUGH_RQ)
-    elif glance.status in ("finished", "failed", "stopped", "canceled"):
+    elif glance.status in ("finished", "failed", "stopped", "canceled") and stored.retry_at is None:
         state = {"finished": State.SUCCEEDED, "failed": State.FAILED}.get(glance.status, State.KILLED_BY_USER)
         ending = Ending(
             state,
@@ -124,6 +124,34 @@ def get(store: Store, job_id: str, stored: Stored | None) -> JobRecord | None:
     else:
         return None
     return settled.record if settled else None
+
+
+def _if_deleted(store: Store, stored: Stored) -> JobRecord | None:
+    if stored.state.terminal or not stored.scope:
+        return None
+    queue_key = Queue.redis_queue_namespace_prefix + stored.fields["queue"]
+    with connection.reaching(store.redis):
+        # Only a Redis that has the job's queue can say that the job is gone.
+        if not any(client.sismember(Queue.redis_queues_keys, queue_key) for client in _connections(store)):
+            return None
+    ended = store.abandon(stored.id, Ending(State.KILLED_BY_USER, "cancel", "The job was deleted from RQ."))
+    return ended.record if ended else None
+
+
+def note_rqs_own_cancels(store: Store, client: Redis, queues: list[str], noted: set[Any]) -> set[Any]:
+    """Give a record, and so an `on_end`, to the jobs lately cancelled through RQ. Returns the new `noted`."""
+    client = store_for(client).redis
+    with connection.reaching(client):
+        pipeline = client.pipeline(transaction=False)
+        for name in queues:
+            key = CanceledJobRegistry.key_template.format(name)
+            pipeline.zrevrangebyscore(key, "+inf", time.time() - 3600, start=0, num=200, withscores=True)
+        recent = {tuple(entry) for entries in pipeline.execute() for entry in entries}
+        for glance in Glance.many(client, [job_id.decode() for job_id, _ in recent - noted]):
+            stored = store.read(glance.id, review=False)
+            if glance.status == "canceled" and (stored is None or stored.state == State.QUEUED):
+                cancel(store, glance.id, stored, _THROUGH_RQ)
+    return recent
 
 
 def cancel(store: Store, job_id: str, stored: Stored | None, request: Cancel) -> Stored | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -18,8 +19,9 @@ from jobguard._model import options
 from jobguard._model.records import JobRecord
 from jobguard._model.states import Ending, State
 from jobguard._store import requests
+from jobguard._store.connection import patiently
 from jobguard._store.store import Step, Store
-from jobguard.rq import _jobs, _work
+from jobguard.rq import _jobs, _lookup, _work
 from jobguard.rq._stranded import Stranded
 
 log = logging.getLogger("jobguard")
@@ -43,6 +45,7 @@ class RqSettling:
         """With a `worker`, its queues are settled, with its classes and handlers. Without, every queue."""
         self._store, self._connection, self._worker = store, connection, worker
         self._stranded = Stranded(store, connection)
+        self._noted: set[tuple[bytes, float]] = set()
 
     def scopes(self) -> list[str]:
         if self._worker:
@@ -52,6 +55,9 @@ class RqSettling:
     def patrol(self) -> None:
         if self._worker:
             self._stranded.put_back(self._worker.queues)
+            self._noted = _lookup.note_rqs_own_cancels(
+                self._store, self._connection, self._worker.queue_names(), self._noted
+            )
 
     def _fetch(self, job_id: str) -> Job | None:
         job_class = self._worker.job_class if self._worker else Job
@@ -121,9 +127,7 @@ class RqSettling:
         worker.handle_job_success(job=job, queue=queue, started_job_registry=queue.started_job_registry, **execution)
 
     def _fail(self, worker: Any, job: Job, step: Step, ending: Ending) -> None:
-        if step.stored.state.terminal:
-            job.retries_left = job.retries_left and 0
-        else:  # the record says that RQ runs it again
+        if not step.stored.state.terminal:  # the record says that RQ runs it again
             job.retries_left = job.retries_left or 1
         if ending.state == State.KILLED_BY_USER:
             worker._stopped_job_id = job.id
@@ -140,7 +144,8 @@ class RqSettling:
                 log.exception("An exception handler raised an exception for job %s.", job.id)
         text = "\n".join(filter(None, [str(ending), step.stored.record.stack]))
         execution = _jobs.execution_argument("handle_job_failure", worker.execution)
-        worker.handle_job_failure(job=job, queue=worker.queues[0], exc_string=text, **execution)
+        with _jobs.without_retries(job) if step.stored.state.terminal else contextlib.nullcontext():
+            worker.handle_job_failure(job=job, queue=worker.queues[0], exc_string=text, **execution)
         if (
             (after := self._fetch(job.id))
             and after.get_status(refresh=False) == "started"
@@ -174,7 +179,7 @@ class RqSettling:
     def hook(self, step: Step) -> Callable[[JobRecord], object] | None:
         declared: options.Layer = {}
         try:
-            if job := self._fetch(step.stored.id):
+            if job := patiently(lambda: self._fetch(step.stored.id)):
                 declared = _work.declared_options(job)
             else:
                 declared = getattr(import_attribute(step.stored.fields["name"]), _work.MARK, {})

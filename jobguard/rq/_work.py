@@ -10,7 +10,7 @@ import signal
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rq.job import Job
+from rq.job import Job, Retry
 from rq.logutils import setup_loghandlers
 from rq.timeouts import JobTimeoutException
 
@@ -48,6 +48,7 @@ class JobWork(Work):
         """`call` is the decorated function's body. Without it the whole job is run, import and all."""
         self.job, self.store, self.attempt, self.call = job, store, attempt, call
         self.keeps_process_state = in_horse
+        self._retry: Retry | None = None
         self.declares = call is None
         self._before = {name: getattr(job, name, None) for name in _CHANGEABLE}
 
@@ -83,7 +84,9 @@ class JobWork(Work):
 
     def run(self) -> object:
         result = self.call() if self.call else self.job.perform()
-        return asyncio.run(result) if asyncio.iscoroutine(result) else result
+        result = asyncio.run(result) if asyncio.iscoroutine(result) else result
+        self._retry = result if isinstance(result, Retry) else None
+        return result
 
     def stand_in(self, result: object, error: Exception) -> object:
         if self.job.result_ttl == 0 and not self.job._success_callback_name:
@@ -96,7 +99,7 @@ class JobWork(Work):
         meta = None
         with contextlib.suppress(Exception):
             meta = self.job.meta and pickle.dumps(self.job.meta)
-        return {"changes": changes if self.job else {}, "meta": meta}
+        return {"changes": changes if self.job else {}, "meta": meta, "retry": self._retry}
 
     def queue_timeout_error(self) -> BaseException:
         return _QueueTimeout(f"Task exceeded maximum timeout value ({self.job.timeout} seconds)")

@@ -16,11 +16,11 @@ from rq.job import Job
 from rq.version import VERSION
 from rq.worker import WorkerStatus
 
-from jobguard._model.errors import ConfigError
+from jobguard._model.errors import ConfigError, StoreUnavailable
 from jobguard._model.settings import check_environment
 from jobguard._process.plan import ShutdownFlag
 from jobguard._settler import Settler
-from jobguard._store.connection import patiently
+from jobguard._store.connection import address, disown, patiently
 from jobguard.rq import _completion, _jobs, _lookup
 from jobguard.rq._attempt import JobRunner, stop_command
 from jobguard.rq._settling import RqSettling
@@ -29,10 +29,6 @@ if TYPE_CHECKING:
     _Base: Any = Worker
 else:
     _Base = object
-
-# RQ's clean-up fails or reruns a job whose heartbeat is 90 s old, even after an outage. Whether a job is
-# lost is for its lease to say, so RQ's own verdict is put off.
-_EXECUTION_TTL = 86400
 
 _RELIED_ON = (
     "prepare_execution",
@@ -78,6 +74,7 @@ class GuardedWorkerMixin(_Base):  # type: ignore[misc]
             raise SystemExit(f"jobguard: {error}") from None
         super().bootstrap(*args, **kwargs)
         _lookup.remember(self.connection)
+        os.register_at_fork(after_in_child=functools.partial(disown, self.connection))
         self._flag = ShutdownFlag()
         self._settler = Settler(store, RqSettling(store, self.connection, self))
         self._settler.start()
@@ -102,15 +99,7 @@ class GuardedWorkerMixin(_Base):  # type: ignore[misc]
         os.environ["RQ_WORKER_ID"], os.environ["RQ_JOB_ID"] = self.name, job.id
         try:
             runner = self._runner = patiently(lambda: JobRunner(self, job, None, flag))
-            runner.answer = runner.begin()
-            if runner.answer == "go":
-                execution = runner.patiently(lambda: self.prepare_execution(job))
-                _completion.complete_through(runner)
-                job.perform = lambda: _completion.perform(runner, None)  # type: ignore[method-assign]
-                self.perform_job(job, queue, **_jobs.execution_argument("perform_job", execution))
-            else:
-                runner.patiently(lambda: self.connection.lrem(queue.intermediate_queue_key, 1, job.id))
-                runner.patiently(lambda: _completion.turn_away(runner))
+            self._run(runner, queue)
         finally:
             if self._runner:
                 self._runner.lease.keeper.drop(self._runner.lease)
@@ -118,6 +107,42 @@ class GuardedWorkerMixin(_Base):  # type: ignore[misc]
         if flag.level == ShutdownFlag.COLD:
             raise SystemExit
         self.set_state(WorkerStatus.IDLE)
+
+    def _run(self, runner: JobRunner, queue: Any) -> None:
+        job = runner.rq_job
+        try:
+            runner.answer = runner.begin(give_up=lambda: self._has_own_store or bool(self._flag and self._flag.level))
+        except StoreUnavailable:
+            runner.patiently(lambda: _jobs.put_back(job))
+            return
+        if runner.answer != "go":
+            runner.patiently(lambda: self.connection.lrem(queue.intermediate_queue_key, 1, job.id))
+            runner.patiently(lambda: _completion.turn_away(runner))
+            return
+        execution = runner.patiently(lambda: self.prepare_execution(job))
+        _completion.complete_through(runner)
+        job.perform = lambda: _completion.perform(runner, None)  # type: ignore[method-assign]
+        try:
+            self.perform_job(job, queue, **_jobs.execution_argument("perform_job", execution))
+        except Exception:  # this would only have cost a stock worker its horse
+            self.log.exception("Worker %s: could not write the ending of job %s", self.name, job.id)
+            getattr(self, "executions", {}).clear()
+            runner.let_go(written=False)
+
+    @property
+    def _has_own_store(self) -> bool:
+        return _lookup.store_of(self.connection).address != address(self.connection)
+
+    def dequeue_job_and_maintain_ttl(self, *args: Any, **kwargs: Any) -> Any:
+        stock = functools.partial(super().dequeue_job_and_maintain_ttl, *args, **kwargs)
+
+        def dequeue() -> Any:
+            if self._has_own_store:  # while that is away, jobs stay in their queue
+                self.set_state(WorkerStatus.IDLE)
+                _lookup.store_of(self.connection).check_writable()
+            return stock()
+
+        return patiently(dequeue, self._gives_up_waiting)
 
     @property
     def horse_pid(self) -> int:
@@ -146,7 +171,7 @@ class GuardedWorkerMixin(_Base):  # type: ignore[misc]
             super().set_shutdown_requested_date()
 
     def get_heartbeat_ttl(self, *args: Any, **kwargs: Any) -> int:
-        return _EXECUTION_TTL
+        return _jobs.EXECUTION_TTL
 
     def heartbeat(self, timeout: int | None = None, pipeline: Any = None) -> None:
         timeout = timeout and min(timeout, self.worker_ttl + 60)
@@ -162,7 +187,6 @@ class GuardedWorkerMixin(_Base):  # type: ignore[misc]
     set_state = _outlasting_outages("set_state")
     check_for_suspension = _outlasting_outages("check_for_suspension")
     run_maintenance_tasks = _outlasting_outages("run_maintenance_tasks")
-    dequeue_job_and_maintain_ttl = _outlasting_outages("dequeue_job_and_maintain_ttl")
     prepare_job_execution = _outlasting_outages("prepare_job_execution")
 
 

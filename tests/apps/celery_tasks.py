@@ -15,13 +15,20 @@ def make_app(settings):
     only_plain_tasks = settings.pop("only_plain_tasks", False)
     app.conf.update({"broker_connection_retry_on_startup": True, **settings})
 
+    def nothing():
+        pass
+
     def run(name, *args):
         return getattr(jobs, name)(*args)
 
     app.task(run, name="plain", shared=False)
+    app.task(nothing, name="plain nothing", shared=False)
     if only_plain_tasks:  # jobguard then has no part in the worker
         return app
     app.task(run, name="guarded", base=GuardedTask, on_end=jobs.on_end, shared=False)
+
+    app.task(nothing, name="nothing", base=GuardedTask, shared=False)
+    app.task(run, name="soaked", base=GuardedTask, on_end="tests.soak.jobs:on_end", shared=False)
 
     class Subclassed(GuardedTask):
         name = "declared"

@@ -25,6 +25,10 @@ def note(name, value=None):
         file.write(json.dumps(value) + "\n")
 
 
+def lines(name):
+    return Path(f"{name}.notes").read_text().splitlines()
+
+
 def on_end(record):
     note("on_end", {"id": record.id, "state": record.state, "reason": record.reason, "pid": os.getpid()})
     if os.path.exists("hook-raises"):
@@ -236,6 +240,19 @@ def keep_writing_state():
     note("wrote")
     _wait_for("go", jobguard.should_stop)
     return "zombie's result"
+
+
+def fail_with_undecodable_name():
+    raise ValueError(os.fsdecode(b"caf\xe9.csv"))
+
+
+def checkpoint_and_retry():
+    if jobguard.current_attempt().number > 1:
+        return "resumed"
+    cooperate()
+    if "rq" in sys.modules and sys.modules["rq"].get_current_job():
+        return sys.modules["rq"].Retry(max=1)
+    raise sys.modules["celery"].current_task.retry(countdown=0)
 
 
 def report_odd_progress():

@@ -22,12 +22,27 @@ def declared(name, *args):
     return plain(name, *args)
 
 
+@guard(on_end="tests.soak.jobs:on_end")
+def soaked(name, *args):
+    return plain(name, *args)
+
+
 def on_success(job, connection, result):
     jobs.note("callback", ["success", result])
 
 
 def on_failure(job, connection, kind, error, traceback):
     jobs.note("callback", ["failure", kind.__name__])
+
+
+def on_failure_slowly(job, connection, *failure):
+    jobs.note("callback", ["failure"])
+    if len(jobs.lines("callback")) == 1:
+        jobs._wait_for("callback-may-go")
+
+
+def broken_handler(job, *failure):
+    raise RuntimeError("the handler is broken")
 
 
 def on_stopped(job, connection):

@@ -90,7 +90,9 @@ class Program:
         """As `docker kill` does: no process lives to see another die."""
         self.signal_all(signal.SIGSTOP)
         self.signal_all(signal.SIGSTOP)
+        doomed = self.family()
         until(lambda: self.signal_all(signal.SIGKILL) or not self.family(), "the program to be gone")
+        until(lambda: not any(is_alive(process.pid) for process in doomed), "its sockets to close")
         self.process.wait()
         if place := container.locate():
             with contextlib.suppress(OSError):

@@ -22,6 +22,15 @@ def absent_owner(url):
     return SimpleNamespace(store=store_for(url), owner=new_token(), server=None, drop=lambda lease: None)
 
 
+def restore_overdue(rig):
+    """What any Celery worker on the Redis transport does about every 100 s, and as it starts."""
+    with rig.app.connection_for_read() as connection:
+        channel = connection.default_channel
+        channel.client.delete(channel.unacked_mutex_key)
+        channel.qos.restore_visible(interval=1, num=100)
+    return True
+
+
 class Rig:
     kind = None
 
@@ -146,7 +155,13 @@ class RqRig(Rig):
         return worker
 
     def submit(self, job, *args, job_id=None, delay=None, task="guarded", enqueue=None, **options):
-        keywords = {"job_id": job_id, "job_timeout": -1, "meta": {"jobguard_options": options}, **(enqueue or {})}
+        keywords = {
+            "job_id": job_id,
+            "job_timeout": -1,
+            "result_ttl": 86400,
+            "meta": {"jobguard_options": options},
+            **(enqueue or {}),
+        }
         function = getattr(rq_jobs, task)
         if delay:
             return self.queue.enqueue_in(timedelta(seconds=delay), function, job.__name__, *args, **keywords).id

@@ -31,7 +31,7 @@ local function owner_channel(owner) return PREFIX .. 'owner:' .. owner end
 local SMALL_FIELDS = {
   'id', 'name', 'queue', 'scope', 'state', 'created', 'group', 'ttl', 'attempts', 'cancel', 'cause',
   'policy', 'token', 'owner', 'phase', 'beat', 'lost_after', 'server', 'doubted', 'looked', 'spared_until',
-  'todo', 'ticket', 'retry_at', 'awaiting', 'deliveries', 'delivery', 'expects', 'held', 'epitaph', 'hook',
+  'todo', 'ticket', 'retry_at', 'awaiting', 'deliveries', 'delivery', 'expects', 'held', 'epitaph', 'hook', 'taken',
 }
 
 local function load(run)
@@ -97,7 +97,8 @@ local function describe(job)
   if args.policy then set(job, {policy = cjson.encode(args.policy)}) end
 end
 
--- Open a fresh record for the id. An earlier run of it lives on only until its ending is settled.
+-- Open a fresh record for the id. An earlier run of it lives on only if its ending is still to be settled, or
+-- if a worker that was given up may come back, and must not take Redis to have forgotten it.
 local function open(earlier, state, message)
   local job = {run = args.run}
   set(job, {id = args.job.id, created = exact(args.created or now), attempts = 0, ttl = args.ttl})
@@ -107,7 +108,7 @@ local function open(earlier, state, message)
     if earlier.awaiting then seen[#seen + 1] = earlier.expects end  -- so that it is still turned away
     if #seen > 0 then set(job, {deliveries = cjson.encode(seen)}) end
     call('ZREM', group_key(earlier.group), earlier.run)
-    if not earlier.todo then call('DEL', run_key(earlier.run), message_key(earlier.run)) end
+    if not earlier.todo and not earlier.taken then call('DEL', run_key(earlier.run), message_key(earlier.run)) end
   end
   call('SET', id_key(job.id), job.run)
   move(job, state, nil, message)
@@ -208,7 +209,7 @@ local function end_attempt(job, ending, sequel)
     delay = 0
   elseif not sequel and ending.state ~= 'succeeded' and ending.state ~= 'killed-by-user' then
     delay = retry_delay(job, ending.state)
-    if not delay and cjson.decode(job.policy or '{}').queue_retries then sequel = 'queue' end
+    if not delay and (cjson.decode(job.policy or '{}').queue_retries or 0) > 0 then sequel = 'queue' end
   end
   if not delay and not sequel then return conclude(job, ending.state, ending.reason, ending.message) end
 

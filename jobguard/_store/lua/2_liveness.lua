@@ -58,6 +58,7 @@ local function review(job)
   set(job, {looked = exact(now)})
   if now - tonumber(job.doubted) < CONFIRM then return true end
 
+  set(job, {taken = 1})
   if connected then
     give_up(job, 'was given up after ' .. math.floor(silent) .. ' s with no heartbeat.')
   else

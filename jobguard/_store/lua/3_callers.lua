@@ -72,6 +72,11 @@ function ops.withdrawn()
   if not job then return 0 end
   see(job, args.delivery)
   if args.held then set(job, {held = args.held}) end
+  if job.policy and args.queue_retries then
+    local policy = cjson.decode(job.policy)
+    policy.queue_retries = args.queue_retries
+    set(job, {policy = cjson.encode(policy)})
+  end
   clear(job, 'awaiting')
   return 1
 end

@@ -34,6 +34,11 @@ local function admit()
   end
   if LIVE[job.state] then return job, job.token and 'busy' or 'go' end
   if awaits(job, args.delivery) then return job, job.token and 'busy' or 'ended' end
+  -- A queue that counts its own retries may send one that the record has ruled out, or never asked for.
+  local before = cjson.decode(job.policy or '{}')
+  if before.lineage and before.lineage == args.policy.lineage and args.policy.queue_retries < before.queue_retries then
+    return job, 'duplicate'
+  end
   return open(job, 'queued', 'Waiting for a worker.'), 'go'
 end
 
@@ -113,7 +118,9 @@ end
 function ops.restore()
   local job, current = load(args.run), find(args.job.id)
   if job and job.attempts >= args.number then return job.token == args.token and 1 or 0 end
-  if current and current.run ~= args.run and current.token then return 0 end  -- it runs elsewhere now
+  if current and current.run ~= args.run and (current.token or current.attempts > 0) then
+    return 0  -- it has been run again elsewhere
+  end
   -- A cancel that came meanwhile took the job for unknown or waiting.
   local cancel = current and current.cancel and current.attempts < args.number and cjson.decode(current.cancel)
   if current and current.run ~= args.run then withdraw_offer(current) end

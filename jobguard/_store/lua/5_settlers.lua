@@ -38,7 +38,10 @@ function ops.abandon()
   if job and LIVE[job.state] and job.token == args.token and (not job.token or job.phase == 'claimed') then
     let_go(job)
     if args.delivery then see(job, args.delivery) end
-    if args.ending then
+    local delay = args.ending and args.ending.state == 'aborted' and args.token and retry_delay(job, 'aborted')
+    if delay then
+      offer(job, 'publish', now + delay)
+    elseif args.ending then
       conclude(job, args.ending.state, args.ending.reason, args.ending.message)
       if args.written then after_write(job) end
     end
@@ -56,11 +59,13 @@ end
 function ops.borrow()
   for _, scope in ipairs(args.scopes) do
     local key = todo_key(scope)
-    local runs = args.only and {args.only} or call('ZRANGEBYSCORE', key, '-inf', exact(now), 'LIMIT', 0, 20)
+    local runs = args.only and {args.only} or call('ZRANGEBYSCORE', key, '-inf', exact(now), 'LIMIT', 0, 50)
     for _, run in ipairs(runs) do
       local job, due = load(run), call('ZSCORE', key, run)
       if not job or not job.todo then
         call('ZREM', key, run)
+      elseif job.todo == 'hook' and args.no_hooks then
+        call('ZADD', key, exact(now + 0.5), run)  -- out of the way of the steps behind it
       elseif due and tonumber(due) <= now then
         return lend(job)
       end

@@ -1,0 +1,1 @@
+"""Benchmarks, run by `make bench`. Peers are measured in the same run, interleaved, and compared as ratios."""

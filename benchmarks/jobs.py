@@ -1,0 +1,75 @@
+"""The jobs that the benchmarks run, through `tests.apps.jobs.call`."""
+
+import os
+import time
+import timeit
+
+import jobguard
+from tests.apps.jobs import MIB, note
+
+
+def time_calls() -> dict[str, float]:
+    names = {"jobguard": jobguard}
+    calls = {"should_stop": "jobguard.should_stop()", "progress": "jobguard.progress(7, total=100, loss=0.125)"}
+    return {name: min(timeit.repeat(call, globals=names, number=50_000)) / 50_000 for name, call in calls.items()}
+
+
+def await_stop() -> None:
+    jobguard.should_stop()
+    note("started")
+    deadline = time.monotonic() + 60
+    while not jobguard.should_stop() and time.monotonic() < deadline:
+        time.sleep(0.0002)
+    note("told", time.monotonic())
+
+
+def allocate(mebibytes: int) -> None:
+    """As fast as it can, in ordinary pages, keeping a count that outlives it in a file."""
+    import mmap
+
+    with open("allocated", "w+b") as file:
+        file.truncate(8)
+        count = memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
+    kept = []
+    for _ in range(mebibytes):
+        kept.append(b"x" * MIB)
+        count[0] += MIB
+    time.sleep(60)
+
+
+def sit(mebibytes: int, loaders: int) -> None:
+    """Hold memory that forked loaders share, and report progress ten times a second."""
+    data = b"x" * (mebibytes * MIB)
+    for _ in range(loaders):
+        if os.fork() == 0:
+            time.sleep(120)
+            os._exit(0)
+    note("started", {"parent": os.getppid()})
+    for step in range(1200):
+        jobguard.progress(step, loss=1 / len(data))
+        time.sleep(0.1)
+
+
+def train(epochs: int) -> float:
+    """The seconds that a small convolutional network's epochs take, after one to warm up."""
+    import torch
+
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    data = torch.utils.data.TensorDataset(torch.randn(4096, 1, 28, 28), torch.randint(10, (4096,)))
+    loader = torch.utils.data.DataLoader(data, batch_size=64, shuffle=True, num_workers=2, persistent_workers=True)
+    layers = torch.nn.Conv2d(1, 16, 3), torch.nn.ReLU(), torch.nn.Flatten(), torch.nn.Linear(16 * 26 * 26, 10)
+    model = torch.nn.Sequential(*layers)
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.01)
+    marks = []
+    for _ in range(epochs + 1):
+        for step, (images, labels) in enumerate(loader):
+            optimiser.zero_grad()
+            loss = torch.nn.functional.cross_entropy(model(images), labels)
+            loss.backward()
+            optimiser.step()
+            jobguard.progress(step, loss=loss.item())
+            if jobguard.should_stop():
+                break
+        marks.append(time.perf_counter())
+    return marks[-1] - marks[0]

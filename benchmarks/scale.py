@@ -1,0 +1,59 @@
+"""Many live jobs on one Redis. The runners are simulated, and the keeper, the leases and the scripts are real."""
+
+import json
+import tempfile
+import time
+
+import jobguard
+from benchmarks.setting import show
+from devtools.servers import RedisServer
+from jobguard._store import listing
+from jobguard._store.keeper import Keeper
+from jobguard._store.lease import Lease
+from jobguard._store.requests import Delivery, Job, Policy
+from jobguard._store.store import Store
+
+WINDOW = 20
+JOBS_A_PROCESS = 2500
+EVIDENCE = json.dumps({"output": "epoch 7, loss 0.125\n" * 200, "memory_curve": [[1.5, 1 << 30]] * 200}).encode()
+
+
+def _measure(count: int) -> float:
+    """Redis's CPU for each job, as a share of a core."""
+    with tempfile.TemporaryDirectory() as folder, RedisServer(folder) as server:
+        raw, store = server.client(), Store(server.url)
+        empty = raw.info("memory")["used_memory"]
+        leases = []
+        for number in range(count):
+            if number % JOBS_A_PROCESS == 0:
+                keeper = Keeper(store)
+            lease = Lease(keeper, Job(f"job-{number}", "train", "gpu", "rq:gpu"), Delivery("key"), Policy())
+            assert lease.start() == "go"
+            lease.note(evidence=EVIDENCE, progress=b'{"step":7,"total":100,"info":{}}')
+            keeper.hold(lease)
+            leases.append(lease)
+        time.sleep(5)
+        unresponsive, before, began = 0, raw.info("cpu"), time.monotonic()
+        while time.monotonic() - began < WINDOW:
+            store.sweep()
+            unresponsive = max(unresponsive, listing.census(store).unresponsive)
+            time.sleep(1)
+        after, seconds = raw.info("cpu"), time.monotonic() - began
+        cpu = sum(after[kind] - before[kind] for kind in ("used_cpu_user", "used_cpu_sys")) / seconds
+        lost = len(jobguard.Client(server.url).list_jobs(state="aborted", limit=10_000))
+        memory = raw.info("memory")["used_memory"] - empty
+        ages = [store.read(lease.job.id) for lease in leases[:: count // 200]]
+        age = sum(stored.now - float(stored.fields["beat"]) for stored in ages) / len(ages)
+        for lease in leases:
+            lease.keeper.drop(lease)
+        show(
+            f"{count:,} live jobs",
+            f"{lost} lost, {unresponsive} unresponsive, mean heartbeat age {age:.1f} s; "
+            f"Redis: {cpu:.0%} of a core, {memory / 1e6:.0f} MB",
+        )
+    return cpu / count
+
+
+def main() -> None:
+    small, large = _measure(1000), _measure(10_000)
+    show("Redis's CPU for each job, at 10,000 against 1,000", f"{large / small:.2f}x")

@@ -1,0 +1,40 @@
+"""What the benchmarks share: a private Redis, workers on it, and one way to print a figure."""
+
+import contextlib
+import io
+import statistics
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from devtools.servers import RedisServer
+from tests.support.rigs import RIGS
+
+
+@contextlib.contextmanager
+def rigs() -> Iterator[Callable[..., Any]]:
+    """Yields a function that makes a rig of the tests' kind. Each has a Redis of its own."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+
+        def make(kind: str, **settings: Any) -> Any:
+            home = Path(tempfile.mkdtemp(dir=folder))
+            rig = RIGS[kind](home, stack.enter_context(RedisServer(home)), **settings)
+            stack.callback(_close_quietly, rig)
+            return rig
+
+        yield make
+
+
+def _close_quietly(rig: Any) -> None:
+    with contextlib.redirect_stdout(io.StringIO()):
+        rig.close()
+
+
+def median_ratio(ours: Sequence[float], peers: Sequence[float]) -> float:
+    """Of rounds that ran one after the other, so that a noisy moment falls on both."""
+    return statistics.median(one / peer for one, peer in zip(ours, peers, strict=True))
+
+
+def show(what: str, figure: str) -> None:
+    print(f"{what:<72} {figure}", flush=True)

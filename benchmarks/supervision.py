@@ -1,0 +1,44 @@
+"""The CPU and the memory that supervising one running job takes."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks.setting import rigs, show
+from tests.apps import jobs
+
+SETTLE, WINDOW = 20, 20
+
+
+def _cpu(*pids: int) -> float:
+    """Seconds on a core, over all threads, from the scheduler's own nanosecond count."""
+    threads = [thread for pid in pids for thread in Path(f"/proc/{pid}/task").iterdir()]
+    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
+
+
+def _measure(make: Any, title: str, mebibytes: int, loaders: int, limit: str, cgroups: str) -> None:
+    rig, idle_rig = make("rq"), make("rq")
+    worker, idle = rig.start_worker(JOBGUARD_CGROUPS=cgroups), idle_rig.start_worker()
+    job_id = rig.submit(jobs.call, "benchmarks.jobs:sit", mebibytes, loaders, max_memory=limit)
+    guardian = rig.noted("started")["parent"]
+    time.sleep(SETTLE)
+    before = _cpu(guardian), _cpu(worker.pid), _cpu(idle.pid)
+    time.sleep(WINDOW)
+    after = _cpu(guardian), _cpu(worker.pid), _cpu(idle.pid)
+    in_guardian, in_worker, when_idle = ((end - start) / WINDOW for start, end in zip(before, after, strict=True))
+    record = rig.client.get(job_id)
+    assert record.state == "running", record.message
+    added = in_worker - when_idle
+    path = record.attempts[0].evidence.enforcement
+    show(f"CPU, {title} ({path})", f"{in_guardian + added:.2%} (guardian {in_guardian:.2%}, worker {added:.2%})")
+    show("  the guardian's private memory", f"{psutil.Process(guardian).memory_full_info().uss / 1e6:.1f} MB")
+    for program in (worker, idle):
+        program.kill_all()
+
+
+def main() -> None:
+    with rigs() as make:
+        _measure(make, "100 MiB under an 8 GiB limit", 100, 0, "8GiB", "off")
+        _measure(make, "4 GB and four loaders under a 4.2 GB limit", 3815, 4, "4.2GB", "off")

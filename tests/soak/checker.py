@@ -1,0 +1,88 @@
+"""Holding the ledger against the five promises. Pure functions: the evidence is gathered beforehand."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from datetime import datetime
+
+from tests.soak.jobs import KINDS
+
+LIVE = ("queued", "running", "stopping")
+QUEUE_SAYS = {"succeeded": "ok", "killed-by-user": "stopped"}
+
+
+@dataclass
+class Evidence:
+    events: list
+    records: dict
+    """By job id: `JobRecord.to_dict()`, or None."""
+    queue: dict
+    """By job id: the queue's own verdict ("ok", "failed", "stopped" or None), and its stored result."""
+    survivors: list
+    """The events whose process is still alive."""
+
+
+def check(evidence):
+    """Every breach, as (kind, job id, detail)."""
+    by_job = defaultdict(lambda: defaultdict(list))
+    for event in evidence.events:
+        by_job[event["job"]][event["event"]].append(event)
+    kills = [fault for fault in by_job[None]["fault"] if fault["name"].startswith("kill")]
+    breaches = [("surviving process", event["job"], event["process"]) for event in evidence.survivors]
+    for job, events in by_job.items():
+        if events["submit"] and not events["dropped"]:
+            found = _check_job(events, evidence.records.get(job), evidence.queue.get(job, (None, None)), kills)
+            breaches += [(kind, job, detail) for kind, detail in found]
+    return breaches
+
+
+def _check_job(events, record, in_queue, kills):
+    submit = events["submit"][0]
+    if record is None or (record["state"] == "queued" and not record["attempts"]):
+        yield "lost job", record and record["message"]
+        return
+    state, attempts = record["state"], record["attempts"]
+    if state in LIVE:
+        yield "record left live", record["message"]
+        return
+
+    if events["overlap"]:
+        yield "overlapping run", None
+    numbers = [start["number"] for start in events["start"]]
+    reruns = Counter(attempt["state"] for attempt in attempts[:-1])
+    if len(set(numbers)) < len(numbers) or max(numbers, default=0) > len(attempts):
+        yield "unrequested run", f"ran as attempts {numbers}, and the record has {len(attempts)}"
+    elif any(count > submit["retry_on"].get(cause, 0) for cause, count in reruns.items()):
+        yield "unrequested run", f"rerun after {dict(reruns)}"
+    for cancel in events["cancel"]:
+        if len(attempts) > cancel["attempts"] + cancel["just_taken"]:
+            yield "unrequested run", "it started after a cancel"
+
+    for seen in events["seen"]:
+        if seen["state"] != state:
+            yield "changed terminal state", f"{seen['state']}, then {state}"
+        if seen["alive"]:
+            yield "surviving process", f"{seen['alive']} lived when the end was recorded"
+
+    for attempt in attempts:
+        if not _is_explained(attempt, submit["kind"], events, kills):
+            yield "wrong cause", f"a {submit['kind']} job: {attempt['state']}: {attempt['message']}"
+    if state != (attempts[-1]["state"] if attempts else None) and not (state == "killed-by-user" and events["ask"]):
+        yield "wrong cause", f"{state}: {record['message']}"
+
+    verdict, result = in_queue
+    if verdict != QUEUE_SAYS.get(state, "failed") or (state == "succeeded" and result != submit["job"]):
+        yield "disagreement with the queue", f"{state}, and the queue says {verdict} ({result!r})"
+    if not events["hook"] or any(hook["state"] != state for hook in events["hook"]):
+        yield "missed hook", [hook["state"] for hook in events["hook"]]
+
+
+def _is_explained(attempt, kind, events, kills):
+    state = attempt["state"]
+    if state == "killed-by-user":
+        return bool(events["ask"])
+    if state == "aborted":  # something must have been killed while it ran
+        began, ended = (datetime.fromisoformat(attempt[key]).timestamp() for key in ("started_at", "ended_at"))
+        return any(began <= kill["until"] and kill["from"] <= ended for kill in kills)
+    if state == "succeeded" and not any(event["number"] == attempt["number"] for event in events["return"]):
+        return False
+    return state == KINDS[kind][0]

@@ -1,0 +1,203 @@
+"""Running a soak. The seed fixes the jobs, the cancels and the order of the faults, though not their timing."""
+
+import contextlib
+import random
+import threading
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+import psutil
+from kombu.exceptions import OperationalError
+from redis import RedisError
+
+import jobguard
+from devtools.servers import Proxy
+from tests.apps import jobs as apps
+from tests.soak import checker, faults, jobs, ledger
+from tests.support.rigs import restore_overdue
+from tests.support.waiting import is_alive
+
+_BACKLOG = 25
+_RETRIES = [{}, {}, {"aborted": 2}, {"aborted": 1, "crashed": 1, "failed": 1}]
+_QUIET_LIMIT = 60  # seconds with no fault and no job ending, after which what is left counts as stuck
+
+
+@dataclass
+class Slot:
+    proxy: Proxy
+    worker: object = None
+
+
+def _lives(process):
+    pid, created = process
+    with contextlib.suppress(psutil.Error):
+        return abs(psutil.Process(pid).create_time() - created) < 0.02 and is_alive(pid)
+    return False
+
+
+class Soak:
+    def __init__(self, rig, *, seed, count, workers=3, rabbit=None, fault_every=3.0):
+        self.rig, self.count, self.rabbit, self.fault_every = rig, count, rabbit, fault_every
+        self.mix, self.random = random.Random(seed), random.Random(f"faults {seed}")
+        self.slots = [Slot(Proxy(rig.server.port)) for _ in range(workers)]
+        self.submitted, self.open = [], {}
+        self.calm = threading.Event()
+        self.events = []
+        self.errors = []
+
+    def log(self, event, job=None, **details):
+        ledger.write(self.rig.folder, event, job, **details)
+
+    def run(self):
+        (self.rig.folder / "locks").mkdir()
+        with contextlib.ExitStack() as stack:
+            for slot in self.slots:
+                stack.enter_context(slot.proxy)
+                self._start(slot)
+            chaos = threading.Thread(target=self._chaos)
+            chaos.start()
+            try:
+                self._drive(until_all_sent=True)
+            finally:
+                self.calm.set()
+                chaos.join()
+            assert not self.errors, self.errors
+            self._drive(until_all_sent=False)
+            return self._gather()
+
+    def _start(self, slot):
+        url = f"redis://127.0.0.1:{slot.proxy.port}/0"
+        env = {"JOBGUARD_GRACE": "5s", "wait": False}
+        if self.rig.kind == "rq":
+            slot.worker = self.rig.start_worker(url=url, **env)
+        else:
+            through = {"result_backend": url, **({} if self.rabbit else {"broker_url": url})}
+            slot.worker = self.rig.start_worker(concurrency=2, settings=through, **env)
+
+    def _chaos(self):
+        """One fault at a time for each worker. Faults of different workers, and of the servers, overlap."""
+        deck, active = [], {}
+        next_fault = time.monotonic() + self.fault_every
+        try:
+            while active or not self.calm.is_set():
+                time.sleep(0.05)
+                for target, (fault, name, began, repair_at) in list(active.items()):
+                    if time.monotonic() >= repair_at:
+                        next(fault, None)
+                        self.log("fault", name=name, until=time.time(), **{"from": began})
+                        del active[target]
+                for number, slot in enumerate(self.slots):
+                    if number not in active and not slot.worker.running:
+                        self._start(slot)
+                if time.monotonic() >= next_fault and not self.calm.is_set():
+                    servers = [faults.restart_redis, *([faults.restart_rabbitmq] if self.rabbit else [])]
+                    deck = deck or self.random.sample(
+                        faults.OF_ONE_WORKER + servers, len(faults.OF_ONE_WORKER + servers)
+                    )
+                    number = self.random.randrange(len(self.slots))
+                    target = deck[-1] if deck[-1] in servers else number
+                    if target not in active:
+                        began, strike = time.time(), deck.pop()
+                        fault = strike(self, self.slots[number])
+                        lasts = next(fault)
+                        active[target] = fault, strike.__name__, began, time.monotonic() + lasts
+                        next_fault = time.monotonic() + self.random.uniform(0, 2 * self.fault_every)
+        except Exception as error:
+            self.errors.append(error)
+            raise
+
+    def _drive(self, *, until_all_sent):
+        moved = restored = time.monotonic()
+        while len(self.submitted) < self.count if until_all_sent else self.open:
+            if self.errors or time.monotonic() - moved > _QUIET_LIMIT * (3 if until_all_sent else 1):
+                return
+            with contextlib.suppress(jobguard.StoreUnavailable):
+                recent = sum(time.monotonic() - sent < 15 for sent, _ in self.open.values())
+                for _ in range(min(_BACKLOG - recent, self.count - len(self.submitted))):
+                    self._submit()
+                if self._observe():
+                    moved = time.monotonic()
+            if self.rig.kind == "celery" and not self.rabbit and time.monotonic() - restored > 2:
+                restored = time.monotonic()
+                with contextlib.suppress(OperationalError, RedisError):
+                    restore_overdue(self.rig)
+            time.sleep(0.1)
+
+    def _submit(self):
+        kind = self.mix.choices(list(jobs.KINDS), [share for _, _, share in jobs.KINDS.values()])[0]
+        retry_on = self.mix.choice(_RETRIES)
+        cancel_in = self.mix.uniform(0, 3) if self.mix.random() < 0.12 else None
+        job = f"job-{len(self.submitted)}"
+        self.submitted.append(job)
+        try:
+            options = {**jobs.KINDS[kind][1], "retry_on": retry_on}
+            self.rig.submit(apps.call, "tests.soak.jobs:run", kind, job_id=job, task="soaked", **options)
+        except Exception:  # a server is down, and whether the job was sent is anyone's guess
+            time.sleep(1)
+            return
+        self.log("submit", job, kind=kind, retry_on=retry_on)
+        self.open[job] = time.monotonic(), cancel_in
+
+    def _observe(self):
+        ended = 0
+        for job, (sent, cancel_in) in list(self.open.items()):
+            if cancel_in is not None and time.monotonic() - sent > cancel_in:
+                self.log("ask", job)
+                answer = self.rig.client.cancel(job)
+                just_taken = answer.state == "stopping" and not answer.attempts
+                self.log("cancel", job, attempts=len(answer.attempts), just_taken=just_taken)
+                self.open[job] = sent, None
+            with contextlib.suppress(TimeoutError):
+                record = self.rig.client.wait(job, timeout=0)
+                self.log("seen", job, state=record.state, alive=self._alive(job))
+                del self.open[job]
+                ended += 1
+        return ended
+
+    def _alive(self, job):
+        self.events += ledger.read(self.rig.folder, skip=len(self.events))
+        return [
+            e["process"] for e in self.events[-3000:] if e["job"] == job and "process" in e and _lives(e["process"])
+        ]
+
+    def _gather(self):
+        rig = self.rig
+        deadline = time.monotonic() + _QUIET_LIMIT
+        pending = list(self.submitted)
+        while pending and time.monotonic() < deadline:
+            hooked = {event["job"] for event in ledger.read(rig.folder) if event["event"] == "hook"}
+            sent = {event["job"] for event in ledger.read(rig.folder) if event["event"] == "seen"}
+            pending = [job for job in pending if job in sent and job not in hooked]
+            time.sleep(0.5)
+        records, queue = {}, {}
+        for job in self.submitted:
+            with contextlib.suppress(jobguard.JobNotFound):
+                records[job] = rig.client.get(job).to_dict()
+            verdict = rig.FINAL.get(rig.status(job))
+            queue[job] = verdict, rig.result(job) if verdict == "ok" else None
+        self._note_drops()
+        events = ledger.read(rig.folder)
+        survivors = [event for event in events if "process" in event and _lives(event["process"])]
+        return checker.Evidence(events, records, queue, survivors)
+
+    def _note_drops(self):
+        """Celery's Redis transport pops a message before it notes it as unacknowledged, and a fault between
+        the two loses it before any code of ours has seen it. Such a loss is counted, and isn't a breach."""
+        if self.rig.kind != "celery" or self.rabbit:
+            return
+        raw = self.rig.server.client()
+        with_the_broker = b"".join([*raw.lrange(self.rig.queue, 0, -1), *raw.hvals("unacked")]).decode()
+        for job in self.open:
+            stored = self.rig.client._store.read(job)
+            never_met = stored is None or ("delivery" not in stored.fields and not stored.attempts)
+            retry_lost = stored is not None and stored.state == "queued" and not {"todo", "token"} & set(stored.fields)
+            if (never_met or retry_lost) and f'"{job}"' not in with_the_broker:
+                self.log("dropped", job)
+
+
+def summary(evidence):
+    count = Counter(event.get("name") or event["event"] for event in evidence.events if event["event"] == "fault")
+    states = Counter(record["state"] for record in evidence.records.values())
+    submitted, dropped = (sum(event["event"] == name for event in evidence.events) for name in ("submit", "dropped"))
+    return f"{submitted} jobs, {dropped} dropped by the transport; endings {dict(states)}; faults {dict(count)}"

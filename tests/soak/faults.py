@@ -1,0 +1,91 @@
+"""The faults. Each is a generator: it strikes, yields for as long as it is to last, and then repairs."""
+
+import contextlib
+import signal
+
+import psutil
+
+from tests.soak import ledger
+
+
+def _victim(soak, slot, of):
+    """A process of a job that this worker is running, by pid as the job itself reported it."""
+    family = {process.pid: process for process in slot.worker.family()}
+    for event in reversed(ledger.read(soak.rig.folder, skip=max(0, len(soak.events) - 200))):
+        if event["event"] == "start" and event["process"][0] in family:
+            with contextlib.suppress(psutil.Error, KeyError):
+                guardian = family[event["guardian"]]
+                return {"job": family[event["process"][0]], "guardian": guardian, "runner": guardian.parent()}[of]
+    return None
+
+
+def _signal(process, signum):
+    if process is not None:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(signum)
+
+
+def _killing(of):
+    def fault(soak, slot):
+        victim = _victim(soak, slot, of)
+        if victim is not None and victim in slot.worker.family():
+            _signal(victim, signal.SIGKILL)
+        yield 1
+
+    fault.__name__ = f"kill_{of}"
+    return fault
+
+
+def _freezing(of):
+    def fault(soak, slot):
+        victim = _victim(soak, slot, of)
+        victim = victim if victim in slot.worker.family() else None
+        _signal(victim, signal.SIGSTOP)
+        yield soak.random.uniform(1, 8)
+        _signal(victim, signal.SIGCONT)
+
+    fault.__name__ = f"freeze_{of}"
+    return fault
+
+
+def kill_worker_alone(soak, slot):
+    slot.worker.signal(signal.SIGKILL)
+    yield 1
+
+
+def kill_container(soak, slot):
+    slot.worker.kill_all()
+    yield 1
+
+
+def freeze_container(soak, slot):
+    slot.worker.freeze()
+    yield soak.random.uniform(1, 8)
+    slot.worker.thaw()
+
+
+def cut_off(soak, slot):
+    slot.proxy.freeze()
+    yield soak.random.uniform(1, 8)
+    slot.proxy.thaw()
+
+
+def restart_redis(soak, slot):
+    soak.rig.server.stop()
+    yield soak.random.uniform(0, 8)
+    soak.rig.server.start()
+
+
+def restart_rabbitmq(soak, slot):
+    soak.rabbit.stop()
+    yield 0
+    soak.rabbit.start()
+
+
+OF_ONE_WORKER = [
+    *(make(of) for make in (_killing, _freezing) for of in ("job", "guardian", "runner")),
+    kill_worker_alone,
+    kill_container,
+    freeze_container,
+    cut_off,
+]

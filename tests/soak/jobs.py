@@ -1,0 +1,65 @@
+"""The soak's jobs."""
+
+import ctypes
+import fcntl
+import os
+import subprocess
+import time
+
+import psutil
+
+import jobguard
+from tests.soak import ledger
+
+# Each kind's ending when nothing interferes, its options, and its share of the mix.
+KINDS = {
+    "quick": ("succeeded", {}, 40),
+    "slow": ("succeeded", {}, 10),
+    "listening": ("succeeded", {}, 15),
+    "parent": ("succeeded", {}, 8),
+    "raises": ("failed", {}, 10),
+    "segfaults": ("crashed", {}, 6),
+    "hogs": ("oom", {"max_memory": "60MiB"}, 5),
+    "overruns": ("timeout", {"max_runtime": 0.3}, 6),
+}
+
+
+def _identity(pid):
+    return [pid, psutil.Process(pid).create_time()]
+
+
+def run(kind):
+    attempt = jobguard.current_attempt()
+    job, number = attempt.job_id, attempt.number
+    lock = os.open(f"locks/{job}", os.O_WRONLY | os.O_CREAT)  # held until the process is gone
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        ledger.write(".", "overlap", job)
+    if kind == "listening":
+        jobguard.should_stop()
+    ledger.write(".", "start", job, number=number, process=_identity(os.getpid()), guardian=os.getppid())
+
+    if kind == "raises":
+        raise ValueError("as planned")
+    if kind == "segfaults":
+        ctypes.string_at(0)
+    if kind == "hogs":
+        kept = [b"x" * (1 << 20) for _ in range(200)]
+        time.sleep(len(kept))
+    if kind == "overruns":
+        time.sleep(200)
+    if kind == "parent":
+        child = subprocess.Popen(["sleep", "200"], start_new_session=True)
+        ledger.write(".", "child", job, number=number, process=_identity(child.pid))
+    for step in range(0 if kind == "quick" else 15):
+        jobguard.progress(step, total=15)
+        if kind == "listening" and jobguard.should_stop():
+            return "stopped"
+        time.sleep(0.02)
+    ledger.write(".", "return", job, number=number)
+    return job
+
+
+def on_end(record):
+    ledger.write(".", "hook", record.id, state=record.state)

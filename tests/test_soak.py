@@ -1,0 +1,52 @@
+"""A short chaos soak, and the proof that its checker can fail."""
+
+import copy
+
+import pytest
+
+from tests.soak.checker import check
+from tests.soak.driver import summary
+from tests.soak.setups import soak
+
+
+def first(evidence, kind):
+    """A job of this kind that ran once, undisturbed, and its events by name."""
+    for submit in evidence.events:
+        if submit.get("kind") == kind:
+            events = {event["event"]: event for event in evidence.events if event["job"] == submit["job"]}
+            record = evidence.records[submit["job"]]
+            if [attempt["state"] for attempt in record["attempts"]] == ["succeeded"] and "ask" not in events:
+                return record, events
+    raise AssertionError(f"no {kind} job went undisturbed")
+
+
+PLANTED = {
+    "lost job": lambda evidence, record, events: evidence.records.pop(record["id"]),
+    "unrequested run": lambda evidence, record, events: evidence.events.append(events["start"]),
+    "overlapping run": lambda evidence, record, events: evidence.events.append({**events["start"], "event": "overlap"}),
+    "record left live": lambda evidence, record, events: record.update(state="running"),
+    "changed terminal state": lambda evidence, record, events: events["seen"].update(state="aborted"),
+    "wrong cause": lambda evidence, record, events: events["submit"].update(kind="hogs"),
+    "disagreement with the queue": lambda evidence, record, events: evidence.queue.update({record["id"]: ("ok", "?")}),
+    "surviving process": lambda evidence, record, events: evidence.survivors.append(events["start"]),
+    "missed hook": lambda evidence, record, events: [
+        event.update(event="other")
+        for event in evidence.events
+        if (event["event"], event["job"]) == ("hook", record["id"])
+    ],
+}
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("setup", ["rq", "celery-redis"])
+def test_the_promises_hold_under_chaos_and_the_checker_catches_each_planted_breach(make_rig, tmp_path, setup):
+    evidence = soak(make_rig, tmp_path, setup, seed=7, count=120, workers=2, fault_every=1)
+
+    print(summary(evidence))
+    assert check(evidence) == []
+    assert any(event["event"] == "fault" for event in evidence.events)
+    for kind, plant in PLANTED.items():
+        spoilt = copy.deepcopy(evidence)
+        record, events = first(spoilt, "quick")
+        plant(spoilt, record, events)
+        assert [breach[:2] for breach in check(spoilt)] == [(kind, record["id"])]
