@@ -25,6 +25,7 @@ from jobguard._process.verdict import OomKill, victim_text
 _FASTEST_GROWTH = 8e9  # bytes a second
 _SHORTEST, _LONGEST = 0.005, 1.0
 _MOMENT = 0.1
+_SHELL_SIZE = 2 << 20  # a shell that ends with its pipeline is not taken for the victim
 _CGROUP_AGE = 0.1  # joining a cgroup can take 20 ms, which a job with no limit is spared until it lasts
 
 
@@ -140,17 +141,18 @@ class MemoryWatch:
         self.next_sample = time.monotonic() + interval
 
         if reading.over and threshold == limits.max_memory:
-            return Breach(self._over_limit(f"Used {format_size(reading.total)} of"), kill=True)
+            largest = next(iter(self._largest), None)
+            return Breach(self._over_limit(f"Used {format_size(reading.total)} of", largest), kill=True)
         if reading.over and soft:
             self._soft_passed, self.next_sample = True, now
             message = f"Used {format_size(reading.total)}, past its soft_max_memory of {format_size(soft)}."
             return Breach(Ending(State.OOM, "soft-limit", message), kill=False)
         return self._container_breach() if margin is not None and margin <= 0 else None
 
-    def _over_limit(self, verb: str) -> Ending:
+    def _over_limit(self, verb: str, largest: ProcessUse | None) -> Ending:
         message = f"{verb} its {format_size(self.limits.max_memory or 0)} max_memory, and was killed."
-        if self._largest and len(self._reading.by_pid) > 1:
-            message += f" Its largest process was {victim_text(self._largest[0])}."
+        if largest and len(self._reading.by_pid) > 1:
+            message += f" Its largest process was {victim_text(largest)}."
         return Ending(State.OOM, "limit", message)
 
     def _name_largest(self, now: float) -> None:
@@ -232,11 +234,18 @@ class MemoryWatch:
     def _victim(self, pids: list[int]) -> ProcessUse | None:
         return next((process for process in self._largest if process.pid in pids), None)
 
+    def _is_victim(self, process: ProcessUse) -> bool:
+        """A victim that grew between two samples was not the largest in the last, or not in it at all."""
+        if process.pid == self._tree.root:
+            return self._root_was_killed()
+        killed = inspection.was_killed(process.pid)
+        return process.memory > _SHELL_SIZE if killed is None else killed
+
     def _certain_kill(self, now: float, group: cgroup.JobCgroup) -> Breach:
+        victim = next(filter(self._is_victim, self._largest), None)
         if self._kernel_enforces and self.limits.max_memory and group.hit_own_limit():
             self.curve.add(now - self._started, self.limits.max_memory)
-            return Breach(self._over_limit("Reached"), kill=True)
-        victim = self._victim([use.pid for use in self._largest if inspection.was_killed(use.pid) is not False])
+            return Breach(self._over_limit("Reached", victim), kill=True)
         limit = f" (limit {format_size(self._ceiling.limit)})" if self._ceiling else ""
         message = f"The kernel killed {victim_text(victim)} because the machine or container{limit} ran out of memory."
         return Breach(Ending(State.OOM, "kernel", message), kill=True)
