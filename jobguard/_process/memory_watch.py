@@ -122,7 +122,8 @@ class MemoryWatch:
             self.next_sample = now + _SHORTEST
             return None
         # The victim of a kill that came during this reading is missing from it, and has to be named first.
-        if reading.ceiling < before.ceiling and (breach := self._kernel_kill(time.monotonic())):
+        shrunk = reading.total < before.total or not before.by_pid.keys() <= reading.by_pid.keys()
+        if shrunk and (breach := self._kernel_kill(time.monotonic())):
             return breach
         self._reading, self._mapped = reading, self._meter.mapped()
         self.curve.add(age, reading.total)
