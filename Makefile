@@ -5,11 +5,12 @@ OLDEST_PYTHON ?= $(or $(shell $(PYTHON) -m devtools.oldest_python),$(PYTHON))
 # More workers than cores, because most tests wait on timers.
 WORKERS ?= 4
 PYTEST_ARGS ?=
+COMPARE_ARGS ?=
 
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help venv lint format test test-oldest drills bench demo clean
+.PHONY: help venv lint format test test-oldest drills bench compare demo clean
 .DELETE_ON_ERROR:
 
 help: ## List the targets
@@ -38,6 +39,9 @@ drills: .venv/.training ## Run the long fault drills
 
 bench: .venv/.dev ## Run the benchmarks
 	$(BIN)/python -m benchmarks
+
+compare: .venv/.dev ## Run the same faults on stock Celery, stock RQ and jobguard, and print what each did
+	@$(BIN)/python -m devtools.comparison $(COMPARE_ARGS)
 
 demo: .venv-demo/.installed ## Train under both queues and show each way that a job can end
 	@.venv-demo/bin/python -m devtools.demo
