@@ -73,6 +73,7 @@ def scratch_file(name: str) -> int:
 class Control(NamedTuple):
     page: mmap.mmap
     address: str
+    descriptor: int
     path_to_remove: str | None
 
 
@@ -89,7 +90,7 @@ def create(token: str) -> Control:
     os.ftruncate(descriptor, _SIZE)
     page = mmap.mmap(descriptor, _SIZE)
     write(page, TOKEN, token.encode())
-    return Control(page, f"{token}:{path}", removable)
+    return Control(page, f"{token}:{path}", descriptor, removable)
 
 
 def attach(address: str) -> mmap.mmap | None:

@@ -279,7 +279,7 @@ class Runner:
         if self._record(Conclusion(replace(report, ending=corrected(ending)))):
             self.let_go(written=False)
             if settling := self.settling():
-                Settler(self.store, settling).see_through(self.lease.run)
+                Settler(self.store, settling, notifies=False).see_through(self.lease.run)
 
     def policy(self) -> Policy:
         options = self.options

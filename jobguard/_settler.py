@@ -74,7 +74,7 @@ class _StepWork(Work):
 class Settler:
     """Finds lost workers and takes the steps that are due, in the background of a worker or a watcher."""
 
-    def __init__(self, store: Store, settling: Settling) -> None:
+    def __init__(self, store: Store, settling: Settling, *, notifies: bool = True) -> None:
         self._store, self._settling = store, settling
         self._running: dict[threading.Thread, str] = {}
         self._stopping = threading.Event()
@@ -83,12 +83,13 @@ class Settler:
         self._subscribed: list[str] = []
         self._swept = 0.0
         self._notifier: Any = None
-
-    def start(self) -> None:
-        if os.environ.get("JOBGUARD_NOTIFY", "").strip():
+        if notifies and os.environ.get("JOBGUARD_NOTIFY", "").strip():
             from jobguard._notify import Notifier  # only now, so that it costs other workers nothing
 
-            self._notifier = Notifier(self._store)
+            self._notifier = Notifier(store)
+
+    def start(self) -> None:
+        if self._notifier:
             self._notifier.start()
         self._thread.start()
 

@@ -119,13 +119,11 @@ class _WatchedPage(mmap.mmap):
 
 def _create_page(undo: contextlib.ExitStack) -> tuple[_WatchedPage, str]:
     control = _page.create(os.urandom(12).hex())
-    path = control.address.partition(":")[2]
+    undo.callback(os.close, control.descriptor)
     if control.path_to_remove:
-        undo.callback(os.unlink, path)
-    else:  # the path names a descriptor, which a guardian leaves for its exit to close
-        undo.callback(os.close, int(os.path.basename(path)))
-    with control.page, open(path, "r+b") as file:
-        return _WatchedPage(file.fileno(), len(control.page)), control.address
+        undo.callback(os.unlink, control.path_to_remove)
+    with control.page:
+        return _WatchedPage(control.descriptor, len(control.page)), control.address
 
 
 def _set_address(address: str | None) -> str | None:

@@ -225,9 +225,13 @@ def test_empty_variables_count_as_unset(monkeypatch):
     assert (options.environment_layer(), Settings.from_environment()) == ({}, Settings())
 
 
-def test_a_worker_with_a_bad_variable_says_so_and_does_not_start(full_rig):
-    worker = full_rig.start_worker(wait=False, JOBGUARD_MAX_MEMROY="8GiB")
+@pytest.mark.parametrize(
+    ("variable", "said"),
+    [({"JOBGUARD_MAX_MEMROY": "8GiB"}, "Did you mean JOBGUARD_MAX_MEMORY?"), ({"JOBGUARD_NOTIFY": "nonsense"}, "jobguard: ")],
+)
+def test_a_worker_with_a_bad_variable_says_so_and_does_not_start(full_rig, variable, said):
+    worker = full_rig.start_worker(wait=False, **variable)
 
     assert worker.wait() == 1
-    assert "Did you mean JOBGUARD_MAX_MEMORY?" in worker.log
+    assert said in worker.log
     assert "Traceback" not in worker.log

@@ -160,7 +160,7 @@ class _Guardian:
         poller = select.poll()
         for descriptor in (self.wakeup, *self.output.idle):
             poller.register(descriptor, select.POLLIN)
-        for channel in (self.runner, self.job, self.gpu and self.gpu.channel):
+        for channel in (self.runner, self.job, self.tree.status is None and self.gpu and self.gpu.channel):
             if channel and not channel.closed:
                 poller.register(channel, select.POLLIN | (select.POLLOUT if channel.backlog else 0))
         sampling_is_due = self.memory.next_sample <= now and not self.stopper.busy

@@ -94,6 +94,7 @@ def _fault(error: BaseException) -> str | None:
         "CUDA out of memory",
         "CUDA error: out of memory",
         "cudaErrorMemoryAllocation",
+        "CUDA_ERROR_OUT_OF_MEMORY",
         "STATUS_ALLOC_FAILED",
     )
     if runtime_error and any(mark in text for mark in marks):
@@ -117,7 +118,7 @@ def deliver(work: Work, value: object, error: BaseException | None, *, told: boo
         summary.update(text=describe(error), traceback=_formatted(error), free_shm=free_space("/dev/shm"))
         summary.update(kind="raised", fault=classify(error))
     with open(file, "wb", closefd=False) as stream:
-        pickle.dump(dict(work.remarks()), stream)
+        pickle.dump({name: part if _picklable(part) else None for name, part in work.remarks().items()}, stream)
         try:
             if isinstance(error, StopRequested):
                 summary["kind"] = "stopped"

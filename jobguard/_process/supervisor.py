@@ -31,6 +31,8 @@ class Report:
     progress: str | None = None
     status: int = signal.SIGKILL
     """The wait status of the job's own process."""
+    cooperative: bool = False
+    """Some process of the job has called `should_stop()`."""
     delivered: bool = False
     own: bool = False
     """The job's own result or exception, in `outcome`, stands for this ending."""

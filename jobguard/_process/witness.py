@@ -117,7 +117,7 @@ class Witness:
             "peak_gpu_memory": self._gpu_curve.peak,
             "gpu_memory_limit": self.limits.max_gpu_memory,
             "gpu_memory_curve": self._gpu_curve.points,
-            "stack": clipped(stack.strip(), outcome.LONGEST_STACK) or None,
+            "stack": clipped(stack.partition("\nExtension modules:")[0].strip(), outcome.LONGEST_STACK) or None,
         }
 
     def _free_disk(self) -> int | None:
@@ -172,6 +172,7 @@ class Witness:
             "progress": self._progress and self._progress.decode(),
             "warnings": evidence["warnings"][self._told_warnings :],
             "status": status,
+            "cooperative": bool(page[_page.COOPERATIVE]),
             "delivered": summary is not None,
             "own": judged.own,
         }

@@ -39,6 +39,9 @@ class TaskRunner(Runner):
         vars(request).pop(_envelope.CLAIM, None)
         # There is no claim if the worker's consumer isn't Celery's own.
         self.claim = headers.pop(_envelope.CLAIM, None) or {}
+        for name in (_envelope.KEY, _envelope.FOLLOWS):
+            headers.pop(name, None)
+        request.headers = headers or None
         options, self.bad_options = _options.options_or_fault(task, headers)
         queue = self.claim.get("queue") or (request.delivery_info or {}).get("routing_key")
         job = Job(str(request.id), task.name, queue, _envelope.scope_of(task.name))
@@ -70,7 +73,7 @@ class TaskRunner(Runner):
         return self._hand_to_celery(report)
 
     def _plan(self, call: Callable[[], object]) -> Plan:
-        here = RunningHere(self.job.id, self.store, Follows(self.lease.run, self.stored.attempts))
+        here = RunningHere(self.job.id, self.store, Follows(self.lease.run, self.stored.attempts), self.request.retries)
         hard, soft = self.claim.get("time_limits") or (None, None)
         deadlines = []
         if soft:
@@ -90,10 +93,10 @@ class TaskRunner(Runner):
         if not report.own:  # a job that was told to stop may have saved its work and asked for a retry
             retried = outcome.remarks.get("continued") and report.ending.state != State.KILLED_BY_USER
             return Conclusion(report, "queue" if retried else None)
-        if outcome.remarks["continued"] and isinstance(error, Ignore):
+        if outcome.remarks["continued"] == "replacement" and isinstance(error, Ignore):
             return ended(State.SUCCEEDED, "replaced", "The task replaced itself with a guarded one.", "queue")
         if outcome.remarks["continued"] or isinstance(error, Retry):
-            why = f" ({one_line(error, 300)})" if error else ""
+            why = f" ({one_line(error, 300)})" if isinstance(error, Retry) else ""
             return ended(
                 State.FAILED,
                 "retry",
@@ -132,6 +135,8 @@ class TaskRunner(Runner):
             _settling.revoke(self.task, self.request, stored)
             raise Ignore(str(stored.ending))
         error = report.outcome.error if report.own else report.ending.error()
+        if isinstance(error, Retry) and (signature := report.outcome.remarks["retry_signature"]):
+            error.sig = self.task.app.signature(signature)
         if isinstance(error, Ignore | Reject):  # Celery stores nothing for these
             self.written = True
         elif stored.retry_at is not None:

@@ -58,12 +58,12 @@ class GuardStep(bootsteps.StartStopStep):  # type: ignore[misc]
         try:
             check_worker(consumer)
             store = _lookup.store_of(consumer.app)
+            self._settler = Settler(store, CelerySettling(consumer.app, store))
         except ConfigError as error:
             raise SystemExit(f"jobguard: {error}") from None
         self._consumer = consumer
         self._claims = Claims(store)
         self._claims.on_change = self._wake
-        self._settler = Settler(store, CelerySettling(consumer.app, store))
         self._gate: Gate | None = None
         self._timer: Any = None
         self._started = False

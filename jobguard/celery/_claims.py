@@ -117,7 +117,8 @@ class Claims:
         """Celery has just failed a task that this worker doesn't know, but whose sender had it guarded."""
         headers = message.headers or {}
         if _envelope.KEY in headers and "id" in headers:
-            text = f"The worker on {socket.gethostname()} took the job, and has no task called {one_line(headers['task'])}."
+            name = one_line(headers["task"])
+            text = f"The worker on {socket.gethostname()} took the job, and has no task called {name}."
             ending = Ending(State.FAILED, "not-started", text)
             self.later(lambda: self.store.abandon(str(headers["id"]), ending, key=headers[_envelope.KEY], written=True))
 

@@ -33,7 +33,8 @@ class RunningHere:
     job_id: str
     store: Store
     attempt: Follows
-    continued: bool = False
+    retries: int
+    continued: str | None = None
     last_state: str | None = None
 
 
@@ -65,7 +66,8 @@ def _note(sender: str, headers: dict[str, Any], body: Any, routing_key: str | No
     if sender not in apps_by_task:
         return
     if running and _envelope.FOLLOWS in headers:
-        running.continued = True
+        is_retry = (_fields(headers, body).get("retries") or 0) > running.retries
+        running.continued = "retry" if is_retry else "replacement"
         return
     if time.monotonic() - _failed_at.get(sender, -_REST) < _REST:
         return

@@ -66,6 +66,12 @@ class GuardedTaskMixin(_Base):  # type: ignore[misc]
 
     @_supervising
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        request, mro = self.request, type(self).__mro__
+        following = next(base for base in mro[mro.index(GuardedTaskMixin) + 1 :] if "__call__" in vars(base))
+        if following is Task and not request.called_directly and not request._protected:
+            # The tracer would have called run() itself. Celery 5.3's __call__ hides the request from it.
+            request._protected = 1
+            return self.run(*args, **kwargs)
         return super().__call__(*args, **kwargs)
 
     @classmethod

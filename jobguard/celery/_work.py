@@ -13,7 +13,7 @@ from typing import Any
 
 from celery import _state, signals
 from celery.app.task import Context
-from celery.exceptions import SoftTimeLimitExceeded
+from celery.exceptions import Retry, SoftTimeLimitExceeded
 from celery.result import result_from_tuple
 from kombu import serialization
 
@@ -40,10 +40,12 @@ def needs_result(task: Any, request: Any) -> bool:
 
 
 def children_from(remarks: Mapping[str, Any], app: Any) -> list[Any]:
-    return [result_from_tuple(result, app) for result in remarks.get("children", ())]
+    return [result_from_tuple(result, app) for result in remarks.get("children") or ()]
 
 
 class TaskWork(Work):
+    retry_signature: dict[str, Any] | None = None
+
     def __init__(self, task: Any, call: Callable[[], object], here: RunningHere) -> None:
         self.task, self.call, self.here = task, call, here
         self.request = task.request
@@ -96,6 +98,9 @@ class TaskWork(Work):
     def run(self) -> object:
         try:
             result = self.call()
+        except Retry as retry:
+            self.retry_signature = retry.sig and dict(retry.sig)  # which pickling a Retry drops
+            raise
         finally:
             signal.signal(SOFT_LIMIT_SIGNAL, signal.SIG_IGN)
         return result
@@ -111,6 +116,7 @@ class TaskWork(Work):
         request = getattr(self, "request", None) or Context()
         return {
             "continued": self.here.continued,
+            "retry_signature": self.retry_signature,
             "last_state": self.here.last_state,
             "soft_limit_struck": self.soft_limit_struck,
             "children": [result.as_tuple() for result in request.children],

@@ -110,7 +110,7 @@ class JobRunner(Runner):
                 job.meta = {**pickle.loads(outcome.remarks["meta"]), **job.meta}
         ruled_out = outcome.remarks.get("retry") and stored.state.terminal and "cancel" in stored.fields
         if not self.report.own or stored.state == State.KILLED_BY_USER or ruled_out:
-            raise stored.ending.error()
+            raise _jobs.error_for(stored.ending)
         if outcome.error:
             raise outcome.error
         job._result = outcome.value
@@ -138,7 +138,7 @@ class JobRunner(Runner):
 
     def conclude(self, report: Report) -> Conclusion:
         job, value = self.rq_job, report.outcome.value
-        vars(job).update(report.outcome.remarks.get("changes", {}))
+        vars(job).update(report.outcome.remarks.get("changes") or {})
         self.lease.change_policy(self.policy())
         retry = report.outcome.remarks.get("retry")
         if retry and report.ending.state != State.KILLED_BY_USER and hasattr(self.worker, "handle_job_retry"):

@@ -110,7 +110,7 @@ def _on_failure(runner: JobRunner, stock: Callable[..., Any], kwargs: dict[str, 
     if stopped:
         run_stopped_callback(worker, job)
     if stored.state == State.SUCCEEDED:
-        _note_disagreement(runner, "The job succeeded, but its callback or a decorator raised, so RQ has it as failed.")
+        _note_disagreement(runner, "The job succeeded, but RQ failed it: its success callback, or a decorator, raised.")
     if runner.executed and (stopped or not runner.report.own):
         text = "\n".join(filter(None, [str(stored.ending), runner.report.evidence.get("stack")]))
 
@@ -165,7 +165,7 @@ def _settle_in_background(runner: JobRunner) -> None:
         os.setsid()
         disown(runner.worker.connection)
         if not os.fork():
-            Settler(runner.store, runner.settling()).see_through(runner.lease.run)
+            Settler(runner.store, runner.settling(), notifies=False).see_through(runner.lease.run)
     finally:
         os._exit(0)
 

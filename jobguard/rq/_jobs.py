@@ -18,9 +18,11 @@ from rq.executions import Execution
 from rq.job import Job, JobStatus
 from rq.registry import CanceledJobRegistry
 from rq.serializers import JSONSerializer
+from rq.timeouts import JobTimeoutException
 from rq.utils import utcformat, utcparse
 
-from jobguard._model.states import Ending
+from jobguard._model import errors
+from jobguard._model.states import Ending, State
 from jobguard._model.text import one_line
 from jobguard._store import requests
 from jobguard._store.store import Store
@@ -34,6 +36,14 @@ OVERRIDES = "jobguard_options"
 EXECUTION_TTL = 86400
 
 _FIELDS = ("status", "origin", "description", "created_at", "enqueued_at", "retries_left")
+
+
+class JobTimedOut(errors.JobTimedOut, JobTimeoutException):
+    """Callbacks and handlers that look for RQ's own exception still find it."""
+
+
+def error_for(ending: Ending) -> errors.JobTerminated:
+    return JobTimedOut(str(ending)) if ending.state == State.TIMEOUT else ending.error()
 
 
 def scope_of(queue: str) -> str:

@@ -134,7 +134,7 @@ class RqSettling:
             run_stopped_callback(worker, job)
         else:
             try:
-                raise ending.error()
+                raise _jobs.error_for(ending)
             except Exception as error:
                 failure = type(error), error, error.__traceback__
             _run_callback(worker, job, "failure", *failure)

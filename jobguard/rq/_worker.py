@@ -70,14 +70,15 @@ class GuardedWorkerMixin(_Base):  # type: ignore[misc]
                 )
             check_environment()
             store = _lookup.store_of(self.connection)
+            settler = Settler(store, RqSettling(store, self.connection, self))
         except ConfigError as error:
             raise SystemExit(f"jobguard: {error}") from None
         super().bootstrap(*args, **kwargs)
         _lookup.remember(self.connection)
         os.register_at_fork(after_in_child=functools.partial(disown, self.connection))
         self._flag = ShutdownFlag()
-        self._settler = Settler(store, RqSettling(store, self.connection, self))
-        self._settler.start()
+        self._settler = settler
+        settler.start()
 
     def teardown(self) -> None:
         if self._settler:

@@ -97,6 +97,8 @@ class CeleryRig(Rig):
 
     def close(self):
         super().close()
+        # Or an AsyncResult that is collected later would spend 20 s trying to reach this test's Redis.
+        self.app.backend.remove_pending_result = lambda result: result
         self.app.close()
 
     def start_worker(self, *flags, pool="prefork", concurrency=1, settings=None, wait=True, **env):

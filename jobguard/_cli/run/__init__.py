@@ -142,5 +142,5 @@ def _exit_status(record: JobRecord, relay: Relay) -> int:
     if record.state == State.TIMEOUT:
         return _TIMED_OUT
     # One that was handed the signal has given its answer to it. One that asks should_stop() never saw it.
-    answered = relay.signum and record.reason == "signal" and "stopped by itself" not in record.message
+    answered = relay.signum and record.reason == "signal" and not relay.cooperative
     return Exit.OK if answered and status is not None else 128 + (relay.signum or signal.SIGTERM)

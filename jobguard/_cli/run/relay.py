@@ -37,6 +37,7 @@ class Relay:
         self.signum: int | None = None
         """The first signal that asked for a stop."""
         self.status: int | None = None
+        self.cooperative = False
         """The wait status of the command's latest attempt."""
         self._sender: str | None = None
         self._link: Link | None = None
@@ -71,7 +72,7 @@ class Relay:
 
     def conclude(self, report: Report) -> Report:
         self.detach()
-        self.status = report.status
+        self.status, self.cooperative = report.status, report.cooperative
         if self._sender and report.ending.reason == "signal":
             return replace(report, evidence={**report.evidence, "sender": self._sender})
         return report

@@ -8,6 +8,7 @@ local STATS, ENDINGS = PREFIX .. 'stats', PREFIX .. 'endings'
 
 local LIVE = {queued = true, running = true, stopping = true}
 local KEPT_ATTEMPTS, KEPT_DELIVERIES, KEPT_ENDINGS = 20, 50, 10000
+local KEPT_SUPERSEDED = 600  -- seconds, for a notification that is still to be sent
 local DURATION_BUCKETS = {1, 10, 60, 600, 3600, 14400, 86400, 345600}
 local MEMORY_BUCKETS = {0.25, 0.5, 0.75, 0.9, 1}
 
@@ -97,7 +98,7 @@ local function describe(job)
   if args.policy then set(job, {policy = cjson.encode(args.policy)}) end
 end
 
--- Open a fresh record for the id. An earlier run of it lives on only if its ending is still to be settled, or
+-- Open a fresh record for the id. An earlier run of it is kept for long only if its ending is still to be settled, or
 -- if a worker that was given up may come back, and must not take Redis to have forgotten it.
 local function open(earlier, state, message)
   local job = {run = args.run}
@@ -108,7 +109,7 @@ local function open(earlier, state, message)
     if earlier.awaiting then seen[#seen + 1] = earlier.expects end  -- so that it is still turned away
     if #seen > 0 then set(job, {deliveries = cjson.encode(seen)}) end
     call('ZREM', group_key(earlier.group), earlier.run)
-    if not earlier.todo and not earlier.taken then call('DEL', run_key(earlier.run), message_key(earlier.run)) end
+    if not earlier.todo and not earlier.taken then call('EXPIRE', run_key(earlier.run), KEPT_SUPERSEDED) end
   end
   call('SET', id_key(job.id), job.run)
   move(job, state, nil, message)

@@ -1,0 +1,57 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+import sys
+
+import pytest
+
+from tests.support.processes import ROOT, script
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language, *, skipped=True):
+    found = re.findall(rf"^(<!-- skip: next -->\n+)?```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
+    return [code for skip, code in found if skipped or not skip]
+
+
+@pytest.mark.parametrize("kind", ["celery", "rq"])
+def test_the_quickstart_works_as_written(make_rig, kind):
+    rig, page = make_rig(kind), ROOT / "docs" / f"{kind}.md"
+    for code in blocks(page, "python"):
+        (rig.folder / code.partition("\n")[0].removeprefix("# ")).write_text(code)
+    command = blocks(page, "sh")[0].replace('"$REDIS_URL"', rig.server.url).split()
+    worker = rig.run([script(command[0]), *command[1:]], REDIS_URL=rig.server.url)
+
+    user = rig.run([sys.executable, "try_it.py"], REDIS_URL=rig.server.url)
+
+    assert user.wait() == 0
+    promised = re.search(r"  # (killed-by-user \w+)", page.read_text())[1]
+    assert user.log.splitlines()[0] == promised
+    assert "Cancelled by user:42" in user.log
+    worker.logged("saving a checkpoint")
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_python_examples_run_and_fragments_compile(make_rig, page):
+    for code in blocks(page, "python"):
+        compile(code, page.name, "exec")
+    rig = make_rig("rq")
+    (rig.folder / "example.py").write_text("\n".join(blocks(page, "python", skipped=False)))
+
+    program = rig.run([sys.executable, "example.py"], REDIS_URL=rig.server.url, JOBGUARD_REDIS_URL=rig.server.url)
+
+    assert program.wait() == 0, program.log
+
+
+def test_every_link_has_its_target():
+    broken = []
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text()):
+            path, _, anchor = target.partition("#")
+            file = page.parent / path if path else page
+            headings = re.findall(r"^#+ (.*)", file.read_text(), re.M) if anchor and file.exists() else []
+            anchors = {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+            if not file.exists() or (anchor and anchor not in anchors):
+                broken.append((page.name, target))
+    assert broken == []

@@ -1,0 +1,85 @@
+"""Every name here is kept for good. Add to these lists only on purpose, and never take from them."""
+
+import dataclasses
+import importlib
+import inspect
+import pkgutil
+
+import pytest
+
+import jobguard
+from jobguard._model import options, records
+
+NAMES = {
+    "jobguard": "Client ConfigError JobAborted JobCrashed JobNotFound JobOutOfMemory JobRecord JobTerminated JobTimedOut "
+    "JobguardError State StopRequested StoreUnavailable cancel configure current_attempt get list_jobs progress "
+    "raise_if_stopped should_stop wait",
+    "jobguard.celery": "GuardedTask GuardedTaskMixin",
+    "jobguard.rq": "GuardedWorker GuardedWorkerMixin guard",
+    "jobguard.lightning": "GuardCallback",
+    "jobguard.transformers": "GuardCallback",
+    "jobguard.testing": "FakeAttempt",
+    "jobguard.web": "create_app",
+}
+SIGNATURES = {
+    "cancel": "(job_id, *, reason=None, by=None, grace=None)",
+    "get": "(job_id)",
+    "wait": "(job_id, timeout=None)",
+    "list_jobs": "(*, state=None, queue=None, name=None, since=None, limit=100)",
+    "configure": "(url_or_client)",
+    "Client": "(url_or_redis=None)",
+    "progress": "(step, total=None, **info)",
+}
+FIELDS = {
+    records.JobRecord: "id name queue state reason message forced unresponsive peak_memory output stack progress cancel "
+    "attempts warnings hook created_at ended_at",
+    records.Attempt: "number state reason message host started_at ended_at progress evidence",
+    records.Evidence: "certainty warnings forced exit_code signal sender cpu_time memory peak_memory memory_limit "
+    "enforcement memory_curve processes gpu_memory peak_gpu_memory gpu_memory_limit gpu_memory_curve container_memory "
+    "container_limit free_disk free_shm output stdout stderr stack",
+    records.Progress: "step total info",
+    records.CancelRequest: "by reason host at",
+    records.ProcessUse: "pid name memory",
+    records.HookStatus: "status tries error",
+    records.CurrentAttempt: "job_id number previous",
+}
+
+
+def bare(function):
+    signature = inspect.signature(function)
+    parameters = [one.replace(annotation=one.empty) for one in signature.parameters.values() if one.name != "self"]
+    return str(signature.replace(parameters=parameters, return_annotation=signature.empty))
+
+
+def test_the_public_modules():
+    found = {f"jobguard.{module.name}" for module in pkgutil.iter_modules(jobguard.__path__) if module.name[0] != "_"}
+    assert {"jobguard", *found} == set(NAMES)
+
+
+@pytest.mark.parametrize("module", NAMES)
+def test_the_names_of_each(module):
+    pytest.importorskip({"web": "flask"}.get(name := module.rpartition(".")[2], name.replace("testing", "jobguard")))
+    assert sorted(importlib.import_module(module).__all__) == sorted(NAMES[module].split())
+
+
+def test_the_signatures():
+    assert {name: bare(getattr(jobguard, name)) for name in SIGNATURES} == SIGNATURES
+    methods = {name: bare(method) for name, method in vars(jobguard.Client).items() if name[0] != "_"}
+    assert methods == {name: SIGNATURES[name] for name in ("cancel", "get", "wait", "list_jobs")}
+
+
+def test_the_fields_options_and_states():
+    assert {kind: " ".join(field.name for field in dataclasses.fields(kind)) for kind in FIELDS} == FIELDS
+    assert " ".join(options.NAMES) == (
+        "max_memory soft_max_memory max_gpu_memory max_runtime stall_timeout grace on_shutdown retry_on on_end start_method"
+    )
+    assert " ".join(jobguard.State) == "queued running stopping succeeded failed crashed oom timeout killed-by-user aborted"
+
+
+def test_the_errors():
+    endings = jobguard.JobCrashed, jobguard.JobOutOfMemory, jobguard.JobTimedOut, jobguard.JobAborted
+    others = jobguard.ConfigError, jobguard.JobNotFound, jobguard.StoreUnavailable, jobguard.JobTerminated
+    assert all(issubclass(error, jobguard.JobTerminated) for error in endings)
+    assert all(issubclass(error, jobguard.JobguardError) for error in others)
+    assert not issubclass(jobguard.JobOutOfMemory, MemoryError)
+    assert jobguard.StopRequested.__bases__ == (BaseException,)
