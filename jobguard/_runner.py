@@ -21,7 +21,7 @@ from jobguard._model.units import format_duration, format_size
 from jobguard._process import forking
 from jobguard._process.channel import Message
 from jobguard._process.outcome import describe
-from jobguard._process.plan import Limits, Plan, ShutdownFlag, Work
+from jobguard._process.plan import Limits, Plan, ShutdownFlag, Work, needs_answer
 from jobguard._process.supervisor import Link, Report, Supervised
 from jobguard._settler import Settler, Settling
 from jobguard._store.connection import patiently
@@ -195,6 +195,8 @@ class Runner:
         if self.options.retry_on:  # stored before the job runs, since it may take the worker down at once
             with contextlib.suppress(StoreUnavailable):
                 self.lease.beat()
+        if not needs_answer(declared):
+            return
         try:
             spawn = forking.must_spawn(self.options.start_method)
         except ConfigError as error:

@@ -22,7 +22,7 @@ from jobguard import _inside, _page
 from jobguard._model.errors import ConfigError, StopRequested
 from jobguard._process import forking, gpu, linux, outcome
 from jobguard._process.channel import Channel
-from jobguard._process.plan import Work
+from jobguard._process.plan import Work, needs_answer
 
 STACK_SIGNAL = signal.SIGURG  # ignored by default, so harmless to a job that has become another program
 
@@ -145,10 +145,11 @@ def _perform(work: Work, start: Start, wiring: Wiring, page: mmap.mmap, channel:
             reports_gpu = start.reports_gpu
             if (declared := work.prepare(spawned=spawned)) is not None:
                 channel.send(declared=declared)
-                answer = _hear(channel)
-                reports_gpu = answer["reports_gpu"]
-                if answer["spawn"] and not spawned:
-                    _spawn(work, start, wiring)
+                if needs_answer(declared):
+                    answer = _hear(channel)
+                    reports_gpu = answer["reports_gpu"]
+                    if answer["spawn"] and not spawned:
+                        _spawn(work, start, wiring)
             channel.close()
             if reports_gpu:
                 gpu.start_reporting(page)

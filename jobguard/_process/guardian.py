@@ -181,14 +181,13 @@ class _Guardian:
         if self.tree.status is None:
             for message in self.runner.receive():
                 self._obey(message)
-            self._pass_on_declaration()
             self._check_signals()
             self._check_worker()
             self._check_time(now)
             self._check_gpu(now)
         else:
             self.runner.receive()
-            self.job.receive()
+        self._pass_on_declaration()
         if self.stopper.advance(now):
             return True
         self.witness.tell(self.runner, now)

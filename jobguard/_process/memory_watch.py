@@ -24,6 +24,7 @@ from jobguard._process.verdict import OomKill, victim_text
 
 _FASTEST_GROWTH = 8e9  # bytes a second
 _SHORTEST, _LONGEST = 0.005, 1.0
+_FIRST_SAMPLE = 0.02  # a job that is over by then gives its own figure
 _MOMENT = 0.1
 _SHELL_SIZE = 2 << 20  # a shell that ends with its pipeline is not taken for the victim
 _CGROUP_AGE = 0.1  # joining a cgroup can take 20 ms, which a job with no limit is spared until it lasts
@@ -52,7 +53,7 @@ class MemoryWatch:
         self._meter = Meter(tree.root)
         self.inherited = inspection.resident(os.getpid())
         self.limits = Limits()
-        self.next_sample = self._started + 0.01
+        self.next_sample = self._started + _FIRST_SAMPLE
         self.curve = Curve()
         self._reading = Reading(0, {})
         self._largest: list[ProcessUse] = []
@@ -76,7 +77,8 @@ class MemoryWatch:
 
     def set_limits(self, limits: Limits) -> None:
         self.limits = limits
-        self.next_sample = min(self.next_sample, time.monotonic() + _SHORTEST)
+        if threshold := min(filter(None, (limits.max_memory, limits.soft_max_memory)), default=None):
+            self.next_sample = min(self.next_sample, time.monotonic() + max(_SHORTEST, threshold / _FASTEST_GROWTH))
         if limits.max_memory:
             self._join_cgroup()
         if self._cgroup and (limits.max_memory or self._kernel_enforces):

@@ -67,6 +67,11 @@ class Work:
         return None
 
 
+def needs_answer(declared: Mapping[str, Any]) -> bool:
+    """Whether a job that has declared these options has to wait until they are in force."""
+    return bool(declared.keys() - {"on_end"})
+
+
 class ShutdownFlag:
     """How a worker tells every guardian below it, with no network, that it is going down."""
 
