@@ -125,8 +125,8 @@ class Client:
         states = [state] if isinstance(state, str) else list(state or ())
         selection = listing.Selection(
             states=[State(checked("state", one, one_of(*State), '"running"')) for one in states],
-            queue=queue,
-            name=name,
+            queue=_remark("queue", queue),
+            name=_remark("name", name),
             since=None if since is None else checked("since", since, parse_duration, '"2h"'),
         )
         self._sweep()

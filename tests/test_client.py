@@ -40,6 +40,11 @@ def test_importing_jobguard_loads_no_queue_and_no_framework(tmp_path):
     assert not {"celery", "kombu", "rq", "torch", "numpy", "flask", "apprise", "rich", "click", "pynvml"} & set(loaded)
 
 
+def test_a_worker_loads_none_of_the_front_ends(tmp_path):
+    loaded = python(tmp_path, "import sys, jobguard.celery, jobguard.rq; print(*sys.modules)").split()
+    assert not {"flask", "apprise", "rich", "prometheus_client", "pynvml", "jobguard._cli"} & set(loaded)
+
+
 def test_the_client_imports_on_a_system_without_fork_or_proc(tmp_path):
     code = """
         import os, sys, redis

@@ -129,3 +129,14 @@ def test_what_a_job_leaves_running_is_gone_when_its_success_is_recorded(rig):
 
     assert (record.state, record.forced) == ("succeeded", False)
     assert not any(map(is_alive, rig.noted("subprocesses")))
+
+
+def test_a_job_may_signal_its_own_process_group(rig):
+    rig.start_worker()
+    job_id = rig.submit(jobs.signal_own_group)
+    rig.noted("started")
+    rig.reached(job_id, lambda record: record.attempts[0].evidence.free_disk)  # so the guardian has had a turn
+
+    rig.release()
+
+    assert rig.wait(job_id).state == "succeeded"

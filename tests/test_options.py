@@ -227,7 +227,10 @@ def test_empty_variables_count_as_unset(monkeypatch):
 
 @pytest.mark.parametrize(
     ("variable", "said"),
-    [({"JOBGUARD_MAX_MEMROY": "8GiB"}, "Did you mean JOBGUARD_MAX_MEMORY?"), ({"JOBGUARD_NOTIFY": "nonsense"}, "jobguard: ")],
+    [
+        ({"JOBGUARD_MAX_MEMROY": "8GiB"}, "Did you mean JOBGUARD_MAX_MEMORY?"),
+        ({"JOBGUARD_NOTIFY": "nonsense"}, "jobguard: "),
+    ],
 )
 def test_a_worker_with_a_bad_variable_says_so_and_does_not_start(full_rig, variable, said):
     worker = full_rig.start_worker(wait=False, **variable)

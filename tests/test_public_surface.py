@@ -11,8 +11,8 @@ import jobguard
 from jobguard._model import options, records
 
 NAMES = {
-    "jobguard": "Client ConfigError JobAborted JobCrashed JobNotFound JobOutOfMemory JobRecord JobTerminated JobTimedOut "
-    "JobguardError State StopRequested StoreUnavailable cancel configure current_attempt get list_jobs progress "
+    "jobguard": "Client ConfigError JobAborted JobCrashed JobNotFound JobOutOfMemory JobRecord JobTerminated "
+    "JobTimedOut JobguardError State StopRequested StoreUnavailable cancel configure current_attempt get list_jobs progress "
     "raise_if_stopped should_stop wait",
     "jobguard.celery": "GuardedTask GuardedTaskMixin",
     "jobguard.rq": "GuardedWorker GuardedWorkerMixin guard",
@@ -31,8 +31,8 @@ SIGNATURES = {
     "progress": "(step, total=None, **info)",
 }
 FIELDS = {
-    records.JobRecord: "id name queue state reason message forced unresponsive peak_memory output stack progress cancel "
-    "attempts warnings hook created_at ended_at",
+    records.JobRecord: "id name queue state reason message forced unresponsive peak_memory output stack progress "
+    "cancel attempts warnings hook created_at ended_at",
     records.Attempt: "number state reason message host started_at ended_at progress evidence",
     records.Evidence: "certainty warnings forced exit_code signal sender cpu_time memory peak_memory memory_limit "
     "enforcement memory_curve processes gpu_memory peak_gpu_memory gpu_memory_limit gpu_memory_curve container_memory "
@@ -71,9 +71,13 @@ def test_the_signatures():
 def test_the_fields_options_and_states():
     assert {kind: " ".join(field.name for field in dataclasses.fields(kind)) for kind in FIELDS} == FIELDS
     assert " ".join(options.NAMES) == (
-        "max_memory soft_max_memory max_gpu_memory max_runtime stall_timeout grace on_shutdown retry_on on_end start_method"
+        "max_memory soft_max_memory max_gpu_memory max_runtime stall_timeout grace on_shutdown retry_on on_end "
+        "start_method"
     )
-    assert " ".join(jobguard.State) == "queued running stopping succeeded failed crashed oom timeout killed-by-user aborted"
+    assert (
+        " ".join(jobguard.State)
+        == "queued running stopping succeeded failed crashed oom timeout killed-by-user aborted"
+    )
 
 
 def test_the_errors():

@@ -31,6 +31,7 @@ def test_a_job_runs_in_a_process_of_its_own_and_returns_its_result(rig):
     assert not is_alive(started["pid"])
     assert json.loads(json.dumps(record.to_dict()))["state"] == "succeeded"
     worker.logged(f"[{job_id}] ended as succeeded")
+    assert worker.log.count(f"[{job_id}] started, attempt 1.") == 1
 
 
 def test_exceptions_keep_their_type_and_the_jobs_traceback(rig):

@@ -149,3 +149,12 @@ def test_a_job_deleted_while_it_waits_for_rqs_retry_ends(make_rig):
     rig.job(job_id).delete()
 
     assert rig.wait(job_id).message == "The job was deleted from RQ."
+
+
+def test_celerys_reject_stands_whatever_caused_it(make_rig):
+    rig = make_rig("celery", task_acks_late=True)
+    rig.start_worker()
+
+    record = rig.wait(rig.submit(jobs.reject_for_memory))
+
+    assert [attempt.reason for attempt in record.attempts] == ["rejected", None]

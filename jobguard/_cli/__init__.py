@@ -75,6 +75,10 @@ class _Commands(click.Group):
         except JobguardError as error:
             complain(str(error))
             code = exit_for(error)
+        except OSError as error:  # a full disk under the output, say
+            complain(f"{error.strerror or error}.")
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            code = 1
         sys.exit(code if isinstance(code, int) else Exit.OK)
 
 

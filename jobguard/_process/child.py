@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import faulthandler
 import logging
 import mmap
 import os
 import pickle
 import random
+import shutil
 import signal
 import socket
 import sys
@@ -109,7 +111,12 @@ def _become_command(command: Sequence[str]) -> NoReturn:
     os.environ.setdefault("PYTHONUNBUFFERED", "1")  # or a killed script's last output dies in its buffer
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     try:
-        os.execvp(command[0], list(command))
+        try:
+            os.execvp(command[0], list(command))
+        except OSError as error:
+            if error.errno != errno.ENOEXEC:
+                raise
+            os.execv("/bin/sh", ["sh", shutil.which(command[0]) or command[0], *command[1:]])  # a script with no #!
     except OSError as error:
         os.write(2, f"jobguard: can't run {command[0]!r}: {error.strerror}\n".encode(errors="replace"))
         os._exit(127 if isinstance(error, FileNotFoundError) else 126)

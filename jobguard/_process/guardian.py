@@ -34,7 +34,8 @@ from jobguard._process.stopping import Stopper
 from jobguard._process.tree import Tree
 from jobguard._process.witness import Witness
 
-_TICK = 0.25
+_TICK, _LONG_TICK = 0.25, 1.0
+_YOUNG = 10.0  # seconds for which a job gets the shorter tick; samples, too, bring a turn at least each 0.9 s
 _GPU_AGE = 1.0  # a job with no GPU limit is spared the NVML reader until it lasts
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
@@ -86,8 +87,9 @@ class _Guardian:
         self.page = self.control.page
         if brief.plan.attempt:
             _page.write(self.page, _page.ATTEMPT, json.dumps(brief.plan.attempt).encode())
-        self.output = Output()
-        stack = _page.scratch_file("jobguard-stack") if isinstance(brief.plan.work, Work) else None
+        self.is_command = not isinstance(brief.plan.work, Work)
+        self.output = Output(passes_on_closing=self.is_command)
+        stack = _page.scratch_file("jobguard-stack") if not self.is_command else None
         self.wakeup = self._wake_on_sigchld()
         self.started = self.active_at = self.turned_at = time.monotonic()
         self.volume = 0
@@ -118,6 +120,7 @@ class _Guardian:
             return ours, pid
         try:
             linux.die_with_parent()
+            os.setpgid(0, 0)  # so that the job's own `kill 0` doesn't reach us
             if os.getppid() == guardian:
                 for channel in (ours, self.runner):
                     channel.close()
@@ -141,7 +144,7 @@ class _Guardian:
                 self._sleep()
             if self.gpu and not self.gpu.wait_for_release():
                 self.witness.warn("The driver had not freed the job's GPU memory 10 s after the job's end.")
-            self.output.drain(patience=5 if isinstance(self.plan.work, Work) else 3600)
+            self._drain()
             report = self.witness.report()
         finally:
             self.tree.signal(signal.SIGKILL)  # there is something to kill only if we have failed
@@ -152,9 +155,19 @@ class _Guardian:
                 os.unlink(self.control.path_to_remove)
         self._deliver(report)
 
+    def _drain(self) -> None:
+        """A command's reader may be slow, and is waited for until someone wants us to stop."""
+        patience = 1 if self.is_command and self.stopper.cause else 5
+        while self.is_command and not self.stopper.cause and not self.output.flush(_TICK):
+            if any("stop" in message for message in self.runner.receive()) or self.runner.closed:
+                patience = 0
+                break
+        self.output.drain(patience)
+
     def _sleep(self) -> None:
         now, limits = time.monotonic(), self.limits
-        due = [now + (0.01 if self.stopper.busy else _TICK), self.memory.next_sample, self.stopper.kill_at]
+        tick = 0.01 if self.stopper.busy else _TICK if now - self.started < _YOUNG else _LONG_TICK
+        due = [now + tick, self.memory.next_sample, self.stopper.kill_at]
         times = [limits.max_runtime, *(deadline.seconds for deadline in self.deadlines)]
         due += [self.started + seconds for seconds in times if seconds]
         poller = select.poll()
@@ -190,7 +203,10 @@ class _Guardian:
         self._pass_on_declaration()
         if self.stopper.advance(now):
             return True
-        self.witness.tell(self.runner, now)
+        try:
+            self.witness.tell(self.runner, now)
+        except Exception as error:  # gathering evidence is never worth the job
+            self.witness.warn(f"Some evidence could not be gathered: {error!r}")
         return False
 
     def _obey(self, message: Message) -> None:
@@ -248,6 +264,8 @@ class _Guardian:
     def _check_time(self, now: float) -> None:
         page, limits, age = self.page, self.limits, now - self.started
         frozen = now - self.turned_at > 2  # so was the job, most likely, and that is no stall
+        if self.is_command and limits.stall_timeout:  # or it has been suspended, by Ctrl-Z
+            frozen = frozen or inspection.is_stopped(self.tree.root)
         if page[_page.PULSE] or self.output.volume != self.volume or frozen:
             page[_page.PULSE], self.volume, self.active_at = 0, self.output.volume, now
         self.turned_at = now

@@ -173,6 +173,13 @@ def was_killed(pid: int) -> bool | None:
     return bool(int(pending, 16) >> (signal.SIGKILL - 1) & 1)
 
 
+def is_stopped(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+    except psutil.Error:
+        return False
+
+
 def describe(pid: int) -> str:
     """A program's name, with its script or module if it is Python. Other arguments may be secrets."""
     try:

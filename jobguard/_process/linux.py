@@ -44,6 +44,13 @@ def volunteer_for_oom_kill() -> None:
         write("/proc/self/oom_score_adj", "1000")
 
 
+def fill_standard_descriptors() -> None:
+    """Put /dev/null on a closed stdin, stdout or stderr, or one of our own files would be taken for it."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
 def read(path: str) -> str:
     """A small kernel file. This is several times quicker than `open`, and runs on every sample."""
     descriptor = os.open(path, os.O_RDONLY)

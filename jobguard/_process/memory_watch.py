@@ -23,8 +23,9 @@ from jobguard._process.tree import Tree
 from jobguard._process.verdict import OomKill, victim_text
 
 _FASTEST_GROWTH = 8e9  # bytes a second
-_SHORTEST, _LONGEST = 0.005, 1.0
+_SHORTEST, _LONGEST = 0.005, 0.9
 _FIRST_SAMPLE = 0.02  # a job that is over by then gives its own figure
+_NEIGHBOURS_TURN = 1.2
 _MOMENT = 0.1
 _SHELL_SIZE = 2 << 20  # a shell that ends with its pipeline is not taken for the victim
 _CGROUP_AGE = 0.1  # joining a cgroup can take 20 ms, which a job with no limit is spared until it lasts
@@ -66,6 +67,7 @@ class MemoryWatch:
         self._counter = container.OomCounter(place)
         self._kills = self._counter.read()
         self._mapped: dict[int, int] = {}
+        self._vanished: tuple[float, range, ProcessUse | None] | None = None
         self._struck = False
         self._last_kill_at = -math.inf
         self._unexplained: list[_CountedKill] = []
@@ -139,7 +141,7 @@ class MemoryWatch:
         if headroom:
             # As often as the job could reach a limit. One that stands still there gets a share of a core.
             growing = (reading.ceiling - before.ceiling) * 20 > min(headroom)
-            floor = _SHORTEST if growing else min(0.1, max(_SHORTEST, cost / 0.01))
+            floor = _SHORTEST if growing else min(0.1, max(_SHORTEST, cost / 0.007))
             interval = min(interval, max(floor, min(headroom) / _FASTEST_GROWTH))
         self.next_sample = time.monotonic() + interval
 
@@ -206,12 +208,14 @@ class MemoryWatch:
             self._last_kill_at = now
             self._look_for_victims(now, range(self._kills + 1, kills + 1)[-8:])
         self._kills = kills
-        if self._tree.status is not None and self._root_was_killed():
+        if self._unexplained and self._root_was_killed():
             for kill in self._unexplained:
                 if (kill.root_was_dying or now - kill.seen_at < _MOMENT) and self._counter.claim(kill.number):
                     self._suspected = now, kill.root, True
                     break
             self._unexplained = []
+        if self._vanished and (now - self._vanished[0] > _NEIGHBOURS_TURN or self._tree.status is not None):
+            self._claim_for_vanished()
         return None
 
     def _look_for_victims(self, now: float, numbers: range) -> None:
@@ -225,8 +229,16 @@ class MemoryWatch:
         unexplained = [_CountedKill(number, now, self._victim([root]), root_was_dying) for number in numbers]
         self._unexplained = [*self._unexplained, *unexplained][-8:]
         # A killed root takes its children's pipes along, so it is the better explanation.
-        if victims and not self._root_was_killed() and any(map(self._counter.claim, numbers)):
-            self._suspected = now, self._victim(victims), False
+        if victims and not self._root_was_killed():
+            self._vanished = now, numbers, self._victim(victims)
+            if any(fates[pid] for pid in victims):
+                self._claim_for_vanished()
+
+    def _claim_for_vanished(self) -> None:
+        """A process that is merely gone may have ended by itself, so the job beside us gets to claim first."""
+        if self._vanished and any(map(self._counter.claim, self._vanished[1])):
+            self._suspected = self._vanished[0], self._vanished[2], False
+        self._vanished = None
 
     def _root_was_killed(self) -> bool:
         status = self._tree.status

@@ -54,7 +54,8 @@ def free_space(path: str) -> int | None:
         stat = os.statvfs(path)
     except OSError:
         return None
-    return stat.f_bavail * stat.f_frsize
+    # A tmpfs with no size limit, or a read-only image, says 0 without being full.
+    return None if not stat.f_blocks or stat.f_flag & os.ST_RDONLY else stat.f_bavail * stat.f_frsize
 
 
 def describe(error: BaseException) -> str:
@@ -116,7 +117,7 @@ def deliver(work: Work, value: object, error: BaseException | None, *, told: boo
     summary: dict[str, Any] = {"kind": "returned", "told": told, "memory": resident and resident.anonymous}
     if error is not None:
         summary.update(text=describe(error), traceback=_formatted(error), free_shm=free_space("/dev/shm"))
-        summary.update(kind="raised", fault=classify(error))
+        summary.update(kind="raised", fault=None if isinstance(error, work.instructions) else classify(error))
     with open(file, "wb", closefd=False) as stream:
         pickle.dump({name: part if _picklable(part) else None for name, part in work.remarks().items()}, stream)
         try:

@@ -62,7 +62,9 @@ class Output:
     started with the pipe's first byte, and always after the job's fork.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, passes_on_closing: bool = False) -> None:
+        """With `passes_on_closing`, the job finds its pipe closed once the reader of ours has gone."""
+        self._passes_on_closing = passes_on_closing
         self._streams = [_Stream(1), _Stream(2), _Stream(None)]
         self._both = Tail(_BOTH)
         self._lock = threading.Lock()
@@ -92,8 +94,12 @@ class Output:
                 if stream.source == source and not event & select.POLLIN:
                     stream.ended = True
                 elif stream.source == source and not stream.pump:
-                    stream.pump = threading.Thread(target=self._pump, args=(stream,), daemon=True)
-                    stream.pump.start()
+                    pump = threading.Thread(target=self._pump, args=(stream,), daemon=True)
+                    try:
+                        pump.start()
+                        stream.pump = pump
+                    except RuntimeError:  # at the limit on threads, which may be a neighbour's doing
+                        time.sleep(0.02)
 
     def _pump(self, stream: _Stream) -> None:
         with contextlib.suppress(AttributeError, OSError):
@@ -101,8 +107,9 @@ class Output:
         with contextlib.suppress(BlockingIOError):  # `drain` has given up on us, and taken the rest
             while chunk := os.read(stream.source, _CHUNK):
                 self._keep(stream, chunk)
-                if stream.target is not None:
-                    _write_all(stream.target, chunk)
+                if stream.target is not None and not _write_all(stream.target, chunk) and self._passes_on_closing:
+                    os.close(stream.source)
+                    return
 
     def _keep(self, stream: _Stream, chunk: bytes) -> None:
         with self._lock:
@@ -110,32 +117,40 @@ class Output:
             self._both.add(chunk)
             self.volume += len(chunk)
 
-    def drain(self, patience: float) -> None:
-        """Once the tree is gone, pass on what is left. If the log is blocked, it still reaches the tail."""
+    def flush(self, patience: float) -> bool:
+        """Once the tree is gone, pass on what is left. False if the log is still blocked after `patience`."""
         poller = select.poll()
         for source in self.idle:
             poller.register(source, select.POLLIN)
         self.wake(poller.poll(0))
         deadline = time.monotonic() + patience
+        pumps = [stream.pump for stream in self._streams if stream.pump]
+        for pump in pumps:
+            pump.join(max(0, deadline - time.monotonic()))
+        return not any(pump.is_alive() for pump in pumps)
+
+    def drain(self, patience: float) -> None:
+        """The last flush. What a blocked log doesn't take still reaches the tail."""
+        self.flush(patience)
         for stream in self._streams:
-            if stream.pump:
-                stream.pump.join(max(0, deadline - time.monotonic()))
-                if stream.pump.is_alive():
+            if stream.pump and stream.pump.is_alive():
+                with contextlib.suppress(OSError):
                     os.set_blocking(stream.source, False)
-                    with contextlib.suppress(BlockingIOError):
-                        self._keep(stream, os.read(stream.source, _CHUNK))
+                    self._keep(stream, os.read(stream.source, _CHUNK))
 
     def texts(self) -> dict[str, str]:
         stdout, stderr, _ = (stream.tail.text() for stream in self._streams)
         return {"output": self._both.text(), "stdout": stdout, "stderr": stderr}
 
 
-def _write_all(target: int, chunk: bytes) -> None:
+def _write_all(target: int, chunk: bytes) -> bool:
+    """False if the reader has gone."""
     rest = memoryview(chunk)
     while rest:
         try:
             rest = rest[os.write(target, rest) :]
         except BlockingIOError:
             select.select([], [target], [])
-        except OSError:  # the log is closed or its disk is full, which must not stop the job
-            return
+        except OSError as error:  # the log is closed or its disk is full, which must not stop a job
+            return not isinstance(error, BrokenPipeError)
+    return True

@@ -44,6 +44,9 @@ class Work:
     """True if the process that forks was itself made for this job, so that its signal handlers and its
     random seeds are the job's own."""
 
+    instructions: tuple[type[BaseException], ...] = ()
+    """Exceptions that tell the queue what to do, and so stand whatever caused them."""
+
     declares = False
     """True if `prepare` is going to return options."""
 

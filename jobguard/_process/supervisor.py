@@ -14,14 +14,14 @@ from typing import Any
 
 from jobguard import _page
 from jobguard._model.states import Ending, State
-from jobguard._process import cgroup, container, forking, guardian, outcome, tree, verdict
+from jobguard._process import cgroup, container, forking, guardian, linux, outcome, tree, verdict
 from jobguard._process.channel import Channel, Message
 from jobguard._process.outcome import Outcome
 from jobguard._process.plan import Limits, Plan, Work
 
 log = logging.getLogger("jobguard")
 
-TICK = 0.25
+TICK = 0.5
 
 
 @dataclass(frozen=True)
@@ -103,6 +103,7 @@ class Supervised(Link):
         follow = None if successor is None else lambda channel: successor(Link(channel, label))
         runner_pid = os.getpid()
         forking.before_fork()
+        linux.fill_standard_descriptors()
         with _forking:
             ours, theirs = Channel.pair()
             super().__init__(ours, label)
@@ -134,6 +135,10 @@ class Supervised(Link):
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._reported = False
 
+    @property
+    def guardian_pid(self) -> int | None:
+        return self._guardian
+
     def __enter__(self) -> Supervised:
         return self
 
@@ -163,7 +168,8 @@ class Supervised(Link):
                 return self._with_outcome(report)
             if gone or self._channel.closed:
                 return self._after_guardian()
-            on_tick()
+            with contextlib.suppress(RuntimeError):  # it couldn't start a thread, which is not worth the job
+                on_tick()
 
     def _guardian_is_gone(self) -> bool:
         assert self._guardian
@@ -206,4 +212,7 @@ def _reap_later(pid: int) -> None:
         with contextlib.suppress(ChildProcessError):
             os.waitpid(pid, 0)
 
-    threading.Thread(target=reap, name="jobguard-reaper", daemon=True).start()
+    try:
+        threading.Thread(target=reap, name="jobguard-reaper", daemon=True).start()
+    except RuntimeError:
+        reap()

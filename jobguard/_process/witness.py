@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
 import signal
@@ -81,7 +82,8 @@ class Witness:
         if cause != self._told_cause and (self._page[_page.STOP] or self._stopper.killed):
             self._told_cause = cause
             listener.send(cause=cause)
-        if now - self._looked_at < 0.1:
+        age = now - self._started
+        if now - self._looked_at < min(0.8, 0.1 + age / 20):
             return
         self._looked_at = now
         self._read_progress()
@@ -93,7 +95,7 @@ class Witness:
             listener.send(progress=self._progress.decode())
         news = self._warnings[self._told_warnings :]
         # Evidence is some kilobytes, so a long job's is saved less often, and sooner when it has printed.
-        interval = min(1 if self._output.volume != self._told_volume else 5, 0.2 + (now - self._started) / 4)
+        interval = min(1.7 if self._output.volume != self._told_volume else 10, 0.2 + age / 4)
         if news or now - self._told_at >= interval:
             self._told_at, self._told_volume = now, self._output.volume
             self._told_warnings = len(self._warnings)
@@ -126,8 +128,9 @@ class Witness:
             self._disk_reader = threading.Thread(
                 target=lambda: self._free.update(free_disk=outcome.free_space(".")), daemon=True
             )
-            self._disk_reader.start()
-            self._disk_reader.join(0.1)
+            with contextlib.suppress(RuntimeError):  # at the limit on threads
+                self._disk_reader.start()
+                self._disk_reader.join(0.1)
         return self._free["free_disk"]
 
     def report(self) -> dict[str, Any]:

@@ -21,6 +21,8 @@ log = logging.getLogger("jobguard")
 
 _BEAT = 1.0
 _NEWS = 0.25
+_SLACK = 0.05
+_YOUNG = 10.0  # seconds for which a job's news gets beats of its own
 _RUN_LENGTH = len(new_token())
 
 
@@ -71,9 +73,7 @@ class Keeper:
         # Beats come first and don't depend on the subscription, which an ACL or a proxy may forbid.
         now = time.monotonic()
         with self._lock:
-            due = [
-                lease for lease, beaten in self._beaten.items() if now - beaten >= (_NEWS if lease.has_news else _BEAT)
-            ]
+            due = [lease for lease, beaten in self._beaten.items() if now - beaten >= _pause(lease, now) - _SLACK]
         for lease in due:
             if not lease.beat():
                 self._subscribed = False
@@ -109,9 +109,16 @@ class Keeper:
             run_id = self.store.redis.execute_command("INFO", "server").get("run_id")
             self.server = None if run_id is None else str(run_id)
 
+    def _until_next_beat(self) -> float:
+        now = time.monotonic()
+        with self._lock:
+            if not self._beaten or any(now - lease.made_at < _YOUNG for lease in self._beaten):
+                return _NEWS
+            return max(_SLACK, min(self._beaten.values()) + _BEAT - now)
+
     def _listen(self) -> None:
         try:
-            message = self._subscription.get_message(timeout=_NEWS)
+            message = self._subscription.get_message(timeout=self._until_next_beat())
         except BaseException:
             self._subscribed = False
             raise
@@ -132,6 +139,10 @@ class Keeper:
         if sock is not None:
             with contextlib.suppress(OSError):
                 os.close(sock.detach())
+
+
+def _pause(lease: Lease, now: float) -> float:
+    return _NEWS if lease.has_news and now - lease.made_at < _YOUNG else _BEAT
 
 
 _keepers: dict[str, Keeper] = {}

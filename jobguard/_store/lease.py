@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import socket
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
@@ -31,6 +32,7 @@ class Lease:
         self.token = token or new_token()
         self.run = new_token()  # until Redis names an existing one
         self.number: int | None = None
+        self.made_at = time.monotonic()
         self.on_cancel: Callable[[Cancel], None] = lambda cancel: None
         self.on_taken: Callable[[], None] = lambda: None
         self.on_restored: Callable[[], None] = lambda: None

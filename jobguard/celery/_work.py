@@ -13,7 +13,7 @@ from typing import Any
 
 from celery import _state, signals
 from celery.app.task import Context
-from celery.exceptions import Retry, SoftTimeLimitExceeded
+from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded
 from celery.result import result_from_tuple
 from kombu import serialization
 
@@ -44,6 +44,7 @@ def children_from(remarks: Mapping[str, Any], app: Any) -> list[Any]:
 
 
 class TaskWork(Work):
+    instructions = (Retry, Reject, Ignore)
     retry_signature: dict[str, Any] | None = None
 
     def __init__(self, task: Any, call: Callable[[], object], here: RunningHere) -> None:

@@ -255,6 +255,20 @@ def checkpoint_and_retry():
     raise sys.modules["celery"].current_task.retry(countdown=0)
 
 
+def signal_own_group():
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    os.killpg(0, signal.SIGTERM)
+    started()
+    _wait_for("go")
+
+
+def reject_for_memory():
+    from celery.exceptions import Reject
+
+    if jobguard.current_attempt().number == 1:
+        raise Reject("no room here", requeue=True) from MemoryError()
+
+
 def report_odd_progress():
     cycle = []
     cycle.append(cycle)

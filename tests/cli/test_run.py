@@ -218,3 +218,37 @@ def test_an_outage_at_the_end_costs_neither_the_status_nor_the_record(cli, clien
     assert job.wait() == 0
     server.start()
     assert client.wait("late", timeout=60).state == "succeeded"
+
+
+def in_shell(alone, line, *words):
+    return alone("run", *words, prefix=["bash", "-o", "pipefail", "-c", line, "-"])
+
+
+def test_a_command_that_has_stopped_writing_outlives_its_reader(alone):
+    script = "seq 5000; while [ ! -e gone ]; do sleep 0.05; done; sleep 1; echo finished >&2"
+
+    result = in_shell(alone, '"$@" | { head -n 5000 >/dev/null; exec <&-; touch gone; }', "sh", "-c", script)
+
+    assert (result.returncode, result.stderr) == (0, "finished\n")
+
+
+def test_a_closed_stderr_is_harmless(alone):
+    script = "echo 'warning: something harmless happened' >&2; sleep 1; echo done"
+
+    result = in_shell(alone, '"$@" 2>&-', "--grace", "0.1", "sh", "-c", script)
+
+    assert (result.returncode, result.stdout) == (0, "done\n")
+
+
+def test_a_blocked_reader_does_not_keep_it_from_ending_at_its_limit(alone):
+    line = 'mkfifo unread; exec 3<>unread; "$@" >unread'
+
+    assert in_shell(alone, line, "--max-runtime", "1", "yes").returncode == 128 + signal.SIGTERM
+
+
+def test_a_file_system_with_no_size_is_not_taken_for_full(alone):
+    assert "failed (exit-code)" in in_shell(alone, 'cd /proc; "$@"', "false").stderr
+
+
+def test_a_script_with_no_interpreter_line_runs_under_sh(alone):
+    assert in_shell(alone, 'echo "echo ran" >bare; chmod +x bare; "$@"', "./bare").stdout == "ran\n"

@@ -22,6 +22,7 @@ from jobguard._model.records import JobRecord
 from jobguard._model.settings import check_environment
 from jobguard._model.states import State
 from jobguard._model.text import one_line
+from jobguard._process import linux
 from jobguard._store.requests import Job
 
 # As `timeout`, `env` and the shells have them.
@@ -83,6 +84,7 @@ def run(
         complain(f"Can't run {command[0]!r}: {'it is not executable' if exists else 'there is no such program'}.")
         return _NOT_EXECUTABLE if exists else _NOT_FOUND
 
+    linux.fill_standard_descriptors()  # before a connection to Redis can take the place of one
     _show_warnings()
     relay = Relay()
     try:

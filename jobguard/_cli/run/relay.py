@@ -18,15 +18,14 @@ import psutil
 from jobguard._cli.common import complain
 from jobguard._model.advice import TERMINAL
 from jobguard._model.states import Ending, State
-from jobguard._process import container, inspection, verdict
+from jobguard._process import inspection, verdict
 from jobguard._process.channel import Message
-from jobguard._process.supervisor import Link, Report
+from jobguard._process.supervisor import Link, Report, Supervised
 
 _STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _OTHERS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH, signal.SIGTSTP)
 _SI_KERNEL = 0x80
 _SHELLS = ("sh", "bash", "dash", "ash", "ksh", "zsh")
-_FLOOD = 8000  # characters, which is about all that a record keeps of one stream
 _CLOSED_PIPE = Ending(State.ABORTED, "closed-pipe", "The command went on writing after its reader had gone.")
 
 
@@ -37,13 +36,12 @@ class Relay:
         self.signum: int | None = None
         """The first signal that asked for a stop."""
         self.status: int | None = None
-        self.cooperative = False
         """The wait status of the command's latest attempt."""
+        self.cooperative = False
         self._sender: str | None = None
         self._link: Link | None = None
         self._lock = threading.Lock()
         self._stopping = False
-        self._last_stdout: str | None = None
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it came ignored, no child could be waited for
         # One that is ignored, as SIGHUP is under nohup, stays so.
         self._signals = [signum for signum in (*_STOPPING, *_OTHERS) if signal.getsignal(signum) != signal.SIG_IGN]
@@ -62,7 +60,7 @@ class Relay:
 
     def attach(self, link: Link) -> None:
         with self._lock:
-            self._link, self._stopping, self._last_stdout = link, False, None
+            self._link, self._stopping = link, False
             if self.signum:
                 link.stop(self.cause, signum=self.signum)
 
@@ -73,6 +71,9 @@ class Relay:
     def conclude(self, report: Report) -> Report:
         self.detach()
         self.status, self.cooperative = report.status, report.cooperative
+        died_writing = os.waitstatus_to_exitcode(report.status) in (-signal.SIGPIPE, 128 + signal.SIGPIPE)
+        if died_writing and report.ending.reason in ("signal", "exit-code") and _reader_is_gone():
+            return replace(report, ending=_CLOSED_PIPE)
         if self._sender and report.ending.reason == "signal":
             return replace(report, evidence={**report.evidence, "sender": self._sender})
         return report
@@ -108,18 +109,12 @@ class Relay:
             self._stopping = True
             if self.interrupted:  # only now, or the shell could end before its guardian knew why
                 _interrupt_below_shell()
-        elif "evidence" in news and self._link and _reader_is_gone():
-            # The guardian goes on reading, so the command would never get its SIGPIPE. A flood of one
-            # line leaves the tail the same, so a full one counts as changed.
-            before, self._last_stdout = self._last_stdout, news["evidence"]["stdout"]
-            if before not in (None, self._last_stdout) or (before is not None and len(before) > _FLOOD):
-                self._link.stop(_CLOSED_PIPE)
 
     def on_tick(self) -> None:
         """As a container's first process, reap the orphans that others leave, such as a health check."""
         with contextlib.suppress(ChildProcessError, psutil.Error):
             while os.getpid() == 1 and (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
-                if inspection.describe(ended.si_pid).partition(":")[0] == container.GUARDIAN_NAME:
+                if isinstance(self._link, Supervised) and ended.si_pid == self._link.guardian_pid:
                     return  # its supervisor wants its status
                 os.waitpid(ended.si_pid, 0)
 

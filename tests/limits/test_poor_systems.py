@@ -1,0 +1,40 @@
+"""The guardian on a system that refuses it things."""
+
+from tests.limits import jobs
+from tests.support.waiting import is_alive
+
+NO_THREADS_IN_GUARDIANS = """
+import os, threading
+start, worker = threading.Thread.start, os.getpid()
+def refusing(thread):
+    if os.getpid() != worker and not os.path.exists("threads-again"):
+        jobs.publish("refused", True)
+        raise RuntimeError("can't start new thread")
+    start(thread)
+threading.Thread.start = refusing
+"""
+
+
+def test_running_out_of_threads_costs_neither_the_job_nor_its_output(start):
+    worker = start(setup=NO_THREADS_IN_GUARDIANS)
+    job = worker.submit("echo before; while [ ! -e go ]; do sleep 0.05; done; echo after")
+    worker.heard("refused")
+    worker.heard("0.news")
+
+    worker.release("threads-again")
+    worker.release()
+
+    end = job.wait()
+    assert (end.ending, end.evidence.stdout) == (("succeeded", None), "before\nafter\n")
+
+
+def test_with_no_subreaper_a_process_that_was_seen_is_still_cleared(start):
+    setup = "from jobguard._process import linux, inspection; linux.become_subreaper = lambda: False"
+    worker = start(setup=f"{setup}; inspection.Abilities.children = False")
+    job = worker.submit(f"setsid sleep {jobs.LONGEST} & echo $! >pid; while [ ! -e go ]; do sleep 0.05; done")
+    worker.heard("0.news")
+
+    worker.release()
+
+    assert job.wait().ending == ("succeeded", None)
+    assert not is_alive(int((worker.folder / "pid").read_text()))
