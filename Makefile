@@ -3,7 +3,7 @@
 PYTHON ?= python3
 OLDEST_PYTHON ?= $(or $(shell $(PYTHON) -m devtools.oldest_python),$(PYTHON))
 # More workers than cores, because most tests wait on timers.
-WORKERS ?= 4
+WORKERS ?= 6
 PYTEST_ARGS ?=
 COMPARE_ARGS ?=
 

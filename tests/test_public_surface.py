@@ -12,8 +12,8 @@ from jobguard._model import options, records
 
 NAMES = {
     "jobguard": "Client ConfigError JobAborted JobCrashed JobNotFound JobOutOfMemory JobRecord JobTerminated "
-    "JobTimedOut JobguardError State StopRequested StoreUnavailable cancel configure current_attempt get list_jobs progress "
-    "raise_if_stopped should_stop wait",
+    "JobTimedOut JobguardError State StopRequested StoreUnavailable cancel configure current_attempt get list_jobs "
+    "progress raise_if_stopped should_stop wait",
     "jobguard.celery": "GuardedTask GuardedTaskMixin",
     "jobguard.rq": "GuardedWorker GuardedWorkerMixin guard",
     "jobguard.lightning": "GuardCallback",
