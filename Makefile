@@ -37,10 +37,10 @@ test-oldest: .venv-oldest/.installed ## Run the core tests on the oldest support
 drills: .venv/.training ## Run the long fault drills
 	$(BIN)/python -m pytest --timeout 1800 drills/ $(PYTEST_ARGS)
 
-bench: .venv/.dev ## Run the benchmarks
+bench: .venv/.training ## Run the benchmarks
 	$(BIN)/python -m benchmarks
 
-compare: .venv/.dev ## Run the same faults on stock Celery, stock RQ and jobguard, and print what each did
+compare: .venv/.training ## Run the same faults on stock Celery, stock RQ and jobguard, and print what each did
 	@$(BIN)/python -m devtools.comparison $(COMPARE_ARGS)
 
 demo: .venv-demo/.installed ## Train under both queues and show each way that a job can end

@@ -1,6 +1,7 @@
 """The jobs that the benchmarks run, through `tests.apps.jobs.call`."""
 
 import os
+import statistics
 import time
 import timeit
 
@@ -11,7 +12,10 @@ from tests.apps.jobs import MIB, note
 def time_calls() -> dict[str, float]:
     names = {"jobguard": jobguard}
     calls = {"should_stop": "jobguard.should_stop()", "progress": "jobguard.progress(7, total=100, loss=0.125)"}
-    return {name: min(timeit.repeat(call, globals=names, number=50_000)) / 50_000 for name, call in calls.items()}
+    return {
+        name: statistics.median(timeit.repeat(call, globals=names, number=50_000)) / 50_000
+        for name, call in calls.items()
+    }
 
 
 def await_stop() -> None:
@@ -38,7 +42,7 @@ def allocate(mebibytes: int) -> None:
 
 
 def sit(mebibytes: int, loaders: int) -> None:
-    """Hold memory that forked loaders share, and report progress ten times a second."""
+    """Hold memory that forked loaders share, report progress ten times a second, and print each second."""
     data = b"x" * (mebibytes * MIB)
     for _ in range(loaders):
         if os.fork() == 0:
@@ -47,6 +51,8 @@ def sit(mebibytes: int, loaders: int) -> None:
     note("started", {"parent": os.getppid()})
     for step in range(1200):
         jobguard.progress(step, loss=1 / len(data))
+        if step % 10 == 0:
+            print("step", step)
         time.sleep(0.1)
 
 

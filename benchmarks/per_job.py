@@ -9,7 +9,15 @@ from benchmarks import bare
 from benchmarks.setting import median_ratio, rigs, show
 from tests.support.waiting import until
 
-JOBS, ROUNDS = 100, 9
+JOBS, ROUNDS = 50, 7
+LIMITED = {"JOBGUARD_MAX_MEMORY": "8GiB"}
+CONTENDERS = {
+    "stock RQ Worker": ("rq-stock", {}),
+    "jobguard on RQ": ("rq", {}),
+    "jobguard on Celery": ("celery", {}),
+    "jobguard on RQ, max_memory by polling": ("rq", {**LIMITED, "JOBGUARD_CGROUPS": "off"}),
+    "jobguard on RQ, max_memory by a cgroup if there is one": ("rq", LIMITED),
+}
 
 
 def drain(rig: Any, worker: Any, count: int, task: str = "nothing") -> float:
@@ -32,17 +40,15 @@ def drain(rig: Any, worker: Any, count: int, task: str = "nothing") -> float:
 
 def _compare(title: str, preload: bool) -> None:
     with rigs() as make:
-        contenders = {
-            "stock RQ Worker": make("rq-stock"),
-            "jobguard on RQ": make("rq"),
-            "jobguard on Celery": make("celery"),
-        }
-        workers = {}
-        for name, rig in contenders.items():
-            if rig.kind == "celery":
-                workers[name] = rig.start_worker(TEST_PRELOAD="torch" if preload else "")
+        contenders, workers = {}, {}
+        for name, (kind, env) in CONTENDERS.items():
+            if preload and env:
+                continue
+            rig = contenders[name] = make(kind)
+            if kind == "celery":
+                workers[name] = rig.start_worker(TEST_PRELOAD="torch" if preload else "", **env)
             else:
-                workers[name] = rig.start_worker(*(["-c", "benchmarks.preloaded"] if preload else []))
+                workers[name] = rig.start_worker(*(["-c", "benchmarks.preloaded"] if preload else []), **env)
         times: dict[str, list[float]] = {name: [] for name in contenders}
         for _ in range(ROUNDS):
             for name, rig in contenders.items():

@@ -7,6 +7,7 @@ import time
 import jobguard
 from benchmarks.setting import show
 from devtools.servers import RedisServer
+from jobguard._model.settings import Settings
 from jobguard._store import listing
 from jobguard._store.keeper import Keeper
 from jobguard._store.lease import Lease
@@ -15,13 +16,15 @@ from jobguard._store.store import Store
 
 WINDOW = 20
 JOBS_A_PROCESS = 2500
+PROGRESS = b'{"step":7,"total":100,"info":{}}'
 EVIDENCE = json.dumps({"output": "epoch 7, loss 0.125\n" * 200, "memory_curve": [[1.5, 1 << 30]] * 200}).encode()
 
 
 def _measure(count: int) -> float:
-    """Redis's CPU for each job, as a share of a core."""
+    """Redis's CPU for each heartbeat, in seconds."""
     with tempfile.TemporaryDirectory() as folder, RedisServer(folder) as server:
         raw, store = server.client(), Store(server.url)
+        store.settings = Settings(lost_after=5)  # so that a keeper which falls behind shows as a loss
         empty = raw.info("memory")["used_memory"]
         leases = []
         for number in range(count):
@@ -29,16 +32,20 @@ def _measure(count: int) -> float:
                 keeper = Keeper(store)
             lease = Lease(keeper, Job(f"job-{number}", "train", "gpu", "rq:gpu"), Delivery("key"), Policy())
             assert lease.start() == "go"
-            lease.note(evidence=EVIDENCE, progress=b'{"step":7,"total":100,"info":{}}')
+            lease.note(evidence=EVIDENCE, progress=PROGRESS)
             keeper.hold(lease)
             leases.append(lease)
-        time.sleep(5)
-        unresponsive, before, began = 0, raw.info("cpu"), time.monotonic()
+        time.sleep(12)  # a young lease beats more often
+        turn = 0
+        unresponsive, before, began = 0, raw.info("all"), time.monotonic()
         while time.monotonic() - began < WINDOW:
+            for number, lease in enumerate(leases):
+                lease.note(progress=PROGRESS, **({"evidence": EVIDENCE} if (number + turn) % 3 == 0 else {}))
+            turn += 1
             store.sweep()
             unresponsive = max(unresponsive, listing.census(store).unresponsive)
             time.sleep(1)
-        after, seconds = raw.info("cpu"), time.monotonic() - began
+        after, seconds = raw.info("all"), time.monotonic() - began
         cpu = sum(after[kind] - before[kind] for kind in ("used_cpu_user", "used_cpu_sys")) / seconds
         lost = len(jobguard.Client(server.url).list_jobs(state="aborted", limit=10_000))
         memory = raw.info("memory")["used_memory"] - empty
@@ -51,9 +58,9 @@ def _measure(count: int) -> float:
             f"{lost} lost, {unresponsive} unresponsive, mean heartbeat age {age:.1f} s; "
             f"Redis: {cpu:.0%} of a core, {memory / 1e6:.0f} MB",
         )
-    return cpu / count
+    return cpu * seconds / (after["cmdstat_evalsha"]["calls"] - before["cmdstat_evalsha"]["calls"])
 
 
 def main() -> None:
     small, large = _measure(1000), _measure(10_000)
-    show("Redis's CPU for each job, at 10,000 against 1,000", f"{large / small:.2f}x")
+    show("Redis's CPU for each heartbeat, at 10,000 against 1,000", f"{large / small:.2f}x")

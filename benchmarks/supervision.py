@@ -1,7 +1,6 @@
 """The CPU and the memory that supervising one running job takes."""
 
 import time
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -12,10 +11,9 @@ from tests.apps import jobs
 SETTLE, WINDOW = 20, 20
 
 
-def _cpu(*pids: int) -> float:
-    """Seconds on a core, over all threads, from the scheduler's own nanosecond count."""
-    threads = [thread for pid in pids for thread in Path(f"/proc/{pid}/task").iterdir()]
-    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
+def _cpu(pid: int) -> float:
+    """The process's CPU clock, which counts its ended threads too. The id is as clock_getcpuclockid makes it."""
+    return time.clock_gettime((~pid << 3) | 2)
 
 
 def _measure(make: Any, title: str, mebibytes: int, loaders: int, limit: str, cgroups: str) -> None:

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from jobguard._store.store import Store
     from jobguard._store.stored import Stored
 
-# Each queue has a package of its name here, whose `_lookup` module implements `Lookup`.
+# Each queue has a package of its name here, whose `_lookup` module finds its Redis. One that can be
+# searched for a waiting job, as RQ can, implements the rest of `Lookup` too.
 _QUEUES = ("celery", "rq")
 _DEFAULT_URL = "redis://localhost:6379/0"
 

@@ -284,8 +284,7 @@ class Runner:
                 Settler(self.store, settling, notifies=False).see_through(self.lease.run)
 
     def policy(self) -> Policy:
-        options = self.options
-        return Policy(options.retry_on, self.store.settings.retry_backoff, hook=options.on_end is not None)
+        return Policy.of(self.options, self.store.settings)
 
     def conclude(self, report: Report) -> Conclusion:
         return Conclusion(report)
@@ -302,7 +301,7 @@ class Runner:
         return None
 
     def on_tick(self) -> None:
-        """Called a few times a second while the job runs. It must not block."""
+        """Called at least twice a second while the job runs. It must not block."""
 
     def on_restored(self) -> None:
         """Called when Redis has come back without the job's record, and that has been written again."""

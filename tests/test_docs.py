@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from jobguard.testing import FakeAttempt
 from tests.support.processes import ROOT, script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -42,6 +43,16 @@ def test_python_examples_run_and_fragments_compile(make_rig, page):
     program = rig.run([sys.executable, "example.py"], REDIS_URL=rig.server.url, JOBGUARD_REDIS_URL=rig.server.url)
 
     assert program.wait() == 0, program.log
+
+
+def test_the_halving_example_halves():
+    names = {"__name__": "example"}
+    exec(blocks(ROOT / "docs" / "retries.md", "python")[0], names)
+
+    with FakeAttempt(previous_state="oom", previous_progress={"step": 5, "batch_size": 64}) as attempt:
+        names["train"](64)
+
+    assert attempt.reports[0].info == {"batch_size": 32}
 
 
 def test_every_link_has_its_target():

@@ -34,7 +34,8 @@ def test_no_step_loses_a_job_repeats_it_or_leaves_the_records_apart(make_rig, ki
         record, runs = rig.wait(point), rig.lines("ran").count(point)
         if point in ABORTING:
             assert (point, record.state, rig.settled(point)) == (point, "aborted", "failed")
-            assert runs <= 1
+            assert record.reason == "worker-lost"
+            assert runs == (point == "before-finish") or (point, runs) == ("after-fork", 1)
         else:
             assert (point, record.state, rig.result(point), runs) == (point, "succeeded", point, 1)
         assert len(record.attempts) == 1

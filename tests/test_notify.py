@@ -284,5 +284,5 @@ def test_a_missing_extra_is_named(notify, webhook, tmp_path, monkeypatch):
     (tmp_path / "apprise.py").write_text("raise ImportError")
     monkeypatch.syspath_prepend(tmp_path)
 
-    with pytest.raises(ConfigError, match='"notify" extra'):
+    with pytest.raises(ConfigError, match="`notify` extra"):
         notify(webhook.url)

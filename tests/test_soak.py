@@ -37,6 +37,26 @@ PLANTED = {
 }
 
 
+def false_loss(evidence, record, events):
+    record["state"] = record["attempts"][0]["state"] = "aborted"
+    evidence.queue[record["id"]] = "failed", None
+    for event in evidence.events:
+        if event["job"] == record["id"] and "state" in event:
+            event["state"] = "aborted"
+    events["start"].update(process=[-1, 0], above=[-2, -3, -4])  # any kill at the time was another's
+
+
+def run_after_cancel(evidence, record, events):
+    evidence.events.append({"event": "cancel", "job": record["id"], "attempts": 0, "just_taken": False})
+
+
+MORE_PLANTED = {
+    "wrong cause": false_loss,
+    "unrequested run": run_after_cancel,
+    "surviving process": lambda evidence, record, events: events["seen"].update(alive=[events["start"]["process"]]),
+}
+
+
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("setup", ["rq", "celery-redis"])
 def test_the_promises_hold_under_chaos_and_the_checker_catches_each_planted_breach(make_rig, tmp_path, setup):
@@ -45,8 +65,8 @@ def test_the_promises_hold_under_chaos_and_the_checker_catches_each_planted_brea
     print(summary(evidence))
     assert check(evidence) == []
     assert any(event["event"] == "fault" for event in evidence.events)
-    for kind, plant in PLANTED.items():
+    for kind, plant in [*PLANTED.items(), *MORE_PLANTED.items()]:
         spoilt = copy.deepcopy(evidence)
         record, events = first(spoilt, "quick")
         plant(spoilt, record, events)
-        assert [breach[:2] for breach in check(spoilt)] == [(kind, record["id"])]
+        assert [breach[:2] for breach in check(spoilt)] == [(kind, record["id"])], kind

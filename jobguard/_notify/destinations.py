@@ -65,7 +65,7 @@ def _check(urls: list[str]) -> None:
     except OSError as error:
         raise ConfigError(f"JOBGUARD_NOTIFY could not be checked: {error}.") from None
     if answer.get("missing"):
-        raise ConfigError('JOBGUARD_NOTIFY is set, but apprise is missing. Install jobguard\'s "notify" extra.')
+        raise ConfigError("JOBGUARD_NOTIFY is set, but apprise is missing. Install jobguard's `notify` extra.")
     if False in answer["valid"]:
         raise ConfigError(
             f"URL {answer['valid'].index(False) + 1} of JOBGUARD_NOTIFY is not one that apprise can send to. "

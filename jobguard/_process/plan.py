@@ -18,8 +18,8 @@ class Limits:
     max_gpu_memory: int | None = None
     max_runtime: float | None = None
     stall_timeout: float | None = None
-    grace: float = 30.0
-    on_shutdown: str = "auto"
+    grace: float = Options.grace
+    on_shutdown: str = Options.on_shutdown
 
     @classmethod
     def of(cls, options: Options) -> Limits:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from jobguard._model.options import Options
+from jobguard._model.settings import Settings
 from jobguard._model.states import Ending, State
 
 
@@ -48,6 +50,10 @@ class Policy:
     """The same for a job and the queue's own retries of it, and another for a new job with its id."""
     hook: bool | None = False
     """Whether there is an `on_end`. None while the job's code hasn't been loaded."""
+
+    @classmethod
+    def of(cls, options: Options, settings: Settings) -> Policy:
+        return cls(options.retry_on, settings.retry_backoff, hook=options.on_end is not None)
 
 
 @dataclass(frozen=True)

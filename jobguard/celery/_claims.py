@@ -137,7 +137,7 @@ class Claims:
         if self.away:
             return "later"
         options, _ = _options.options_or_fault(task, message.headers)  # the attempt reports a fault
-        policy = Policy(options.retry_on, self.store.settings.retry_backoff, hook=options.on_end is not None)
+        policy = Policy.of(options, self.store.settings)
         delivery = Envelope.of(message, queue_name).delivery()
         lease = Lease(keeper_for(self.store), _job(task, message, queue_name), delivery, policy)
         try:

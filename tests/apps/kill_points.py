@@ -1,4 +1,7 @@
-"""Importing this in a worker makes it kill its whole container at the step that a job's id names, once."""
+"""Importing this in a worker makes it kill its whole container at the step that a job's id names, once.
+
+With TEST_KILL_ALONE it kills only the process that is taking the step.
+"""
 
 import functools
 import os
@@ -40,7 +43,7 @@ def _die_if(point):
     if _current != point or os.path.exists(f"{point}.struck"):
         return
     open(f"{point}.struck", "w").close()
-    family = [_worker, *_worker.children(recursive=True)]
+    family = [] if os.environ.get("TEST_KILL_ALONE") else [_worker, *_worker.children(recursive=True)]
     others = [process for process in family if process.pid != os.getpid()]
     for signum in (signal.SIGSTOP, signal.SIGKILL):
         for process in others:

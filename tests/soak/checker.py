@@ -26,8 +26,15 @@ def check(evidence):
     by_job = defaultdict(lambda: defaultdict(list))
     for event in evidence.events:
         by_job[event["job"]][event["event"]].append(event)
-    kills = [fault for fault in by_job[None]["fault"] if fault["name"].startswith("kill")]
+    kills = [fault for fault in by_job[None]["fault"] if fault["killed"]]
     breaches = [("surviving process", event["job"], event["process"]) for event in evidence.survivors]
+    dropped = [job for job, events in by_job.items() if events["dropped"]]
+    # A fault can cost the transport only the message that was on its way.
+    cuts = [
+        fault for fault in by_job[None]["fault"] if fault["killed"] or fault["name"] in ("cut_off", "restart_redis")
+    ]
+    if len(dropped) > len(cuts):
+        breaches += [("lost job", job, "more were dropped than faults can explain") for job in dropped]
     for job, events in by_job.items():
         if events["submit"] and not events["dropped"]:
             found = _check_job(events, evidence.records.get(job), evidence.queue.get(job, (None, None)), kills)
@@ -82,7 +89,12 @@ def _is_explained(attempt, kind, events, kills):
         return bool(events["ask"])
     if state == "aborted":  # something must have been killed while it ran
         began, ended = (datetime.fromisoformat(attempt[key]).timestamp() for key in ("started_at", "ended_at"))
-        return any(began <= kill["until"] and kill["from"] <= ended for kill in kills)
+        starts = [start for start in events["start"] if start["number"] == attempt["number"]]
+        kin = {pid for start in starts for pid in (start["process"][0], *start["above"])}
+        # One that never got to write, or did so after losing its parents, can't say whose it was.
+        is_known = any(len(start["above"]) == 3 for start in starts)
+        in_time = [kill for kill in kills if began <= kill["until"] and kill["from"] <= ended]
+        return any(not is_known or kin & set(kill["killed"]) for kill in in_time)
     if state == "succeeded" and not any(event["number"] == attempt["number"] for event in events["return"]):
         return False
     return state == KINDS[kind][0]

@@ -1,6 +1,7 @@
 """Running a soak. The seed fixes the jobs, the cancels and the order of the faults, though not their timing."""
 
 import contextlib
+import itertools
 import random
 import threading
 import time
@@ -27,6 +28,7 @@ _QUIET_LIMIT = 60  # seconds with no fault and no job ending, after which what i
 class Slot:
     proxy: Proxy
     worker: object = None
+    killed: list | None = None
 
 
 def _lives(process):
@@ -43,8 +45,9 @@ class Soak:
         self.slots = [Slot(Proxy(rig.server.port)) for _ in range(workers)]
         self.submitted, self.open = [], {}
         self.calm = threading.Event()
-        self.events = []
+        self.ledger = ledger.Reader(rig.folder)
         self.errors = []
+        self.numbers = itertools.count()
 
     def log(self, event, job=None, **details):
         ledger.write(self.rig.folder, event, job, **details)
@@ -63,6 +66,7 @@ class Soak:
                 self.calm.set()
                 chaos.join()
             assert not self.errors, self.errors
+            assert len(self.submitted) == self.count, "the workers stopped taking jobs"
             self._drive(until_all_sent=False)
             return self._gather()
 
@@ -82,10 +86,10 @@ class Soak:
         try:
             while active or not self.calm.is_set():
                 time.sleep(0.05)
-                for target, (fault, name, began, repair_at) in list(active.items()):
+                for target, (fault, name, began, repair_at, killed) in list(active.items()):
                     if time.monotonic() >= repair_at:
                         next(fault, None)
-                        self.log("fault", name=name, until=time.time(), **{"from": began})
+                        self.log("fault", name=name, killed=killed, until=time.time(), **{"from": began})
                         del active[target]
                 for number, slot in enumerate(self.slots):
                     if number not in active and not slot.worker.running:
@@ -99,9 +103,11 @@ class Soak:
                     target = deck[-1] if deck[-1] in servers else number
                     if target not in active:
                         began, strike = time.time(), deck.pop()
+                        self.slots[number].killed = None
                         fault = strike(self, self.slots[number])
                         lasts = next(fault)
-                        active[target] = fault, strike.__name__, began, time.monotonic() + lasts
+                        killed = self.slots[number].killed
+                        active[target] = fault, strike.__name__, began, time.monotonic() + lasts, killed
                         next_fault = time.monotonic() + self.random.uniform(0, 2 * self.fault_every)
         except Exception as error:
             self.errors.append(error)
@@ -128,14 +134,14 @@ class Soak:
         kind = self.mix.choices(list(jobs.KINDS), [share for _, _, share in jobs.KINDS.values()])[0]
         retry_on = self.mix.choice(_RETRIES)
         cancel_in = self.mix.uniform(0, 3) if self.mix.random() < 0.12 else None
-        job = f"job-{len(self.submitted)}"
-        self.submitted.append(job)
+        job = f"job-{next(self.numbers)}"
         try:
             options = {**jobs.KINDS[kind][1], "retry_on": retry_on}
             self.rig.submit(apps.call, "tests.soak.jobs:run", kind, job_id=job, task="soaked", **options)
         except Exception:  # a server is down, and whether the job was sent is anyone's guess
             time.sleep(1)
             return
+        self.submitted.append(job)
         self.log("submit", job, kind=kind, retry_on=retry_on)
         self.open[job] = time.monotonic(), cancel_in
 
@@ -156,18 +162,16 @@ class Soak:
         return ended
 
     def _alive(self, job):
-        self.events += ledger.read(self.rig.folder, skip=len(self.events))
-        return [
-            e["process"] for e in self.events[-3000:] if e["job"] == job and "process" in e and _lives(e["process"])
-        ]
+        recent = self.ledger.events()[-3000:]
+        return [e["process"] for e in recent if e["job"] == job and "process" in e and _lives(e["process"])]
 
     def _gather(self):
         rig = self.rig
         deadline = time.monotonic() + _QUIET_LIMIT
         pending = list(self.submitted)
         while pending and time.monotonic() < deadline:
-            hooked = {event["job"] for event in ledger.read(rig.folder) if event["event"] == "hook"}
-            sent = {event["job"] for event in ledger.read(rig.folder) if event["event"] == "seen"}
+            hooked = {event["job"] for event in self.ledger.events() if event["event"] == "hook"}
+            sent = {event["job"] for event in self.ledger.events() if event["event"] == "seen"}
             pending = [job for job in pending if job in sent and job not in hooked]
             time.sleep(0.5)
         records, queue = {}, {}
@@ -177,7 +181,7 @@ class Soak:
             verdict = rig.FINAL.get(rig.status(job))
             queue[job] = verdict, rig.result(job) if verdict == "ok" else None
         self._note_drops()
-        events = ledger.read(rig.folder)
+        events = self.ledger.events()
         survivors = [event for event in events if "process" in event and _lives(event["process"])]
         return checker.Evidence(events, records, queue, survivors)
 

@@ -5,13 +5,11 @@ import signal
 
 import psutil
 
-from tests.soak import ledger
-
 
 def _victim(soak, slot, of):
     """A process of a job that this worker is running, by pid as the job itself reported it."""
     family = {process.pid: process for process in slot.worker.family()}
-    for event in reversed(ledger.read(soak.rig.folder, skip=max(0, len(soak.events) - 200))):
+    for event in reversed(soak.ledger.events()[-200:]):
         if event["event"] == "start" and event["process"][0] in family:
             with contextlib.suppress(psutil.Error, KeyError):
                 guardian = family[event["guardian"]]
@@ -29,6 +27,7 @@ def _killing(of):
     def fault(soak, slot):
         victim = _victim(soak, slot, of)
         if victim is not None and victim in slot.worker.family():
+            slot.killed = [victim.pid]
             _signal(victim, signal.SIGKILL)
         yield 1
 
@@ -49,11 +48,13 @@ def _freezing(of):
 
 
 def kill_worker_alone(soak, slot):
+    slot.killed = [slot.worker.pid]
     slot.worker.signal(signal.SIGKILL)
     yield 1
 
 
 def kill_container(soak, slot):
+    slot.killed = [process.pid for process in slot.worker.family()]
     slot.worker.kill_all()
     yield 1
 

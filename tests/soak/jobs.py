@@ -1,5 +1,6 @@
 """The soak's jobs."""
 
+import contextlib
 import ctypes
 import fcntl
 import os
@@ -28,6 +29,16 @@ def _identity(pid):
     return [pid, psutil.Process(pid).create_time()]
 
 
+def _ancestors():
+    """The guardian, the runner, and what started that: Celery's main process, or else the driver."""
+    found, process = [], psutil.Process()
+    with contextlib.suppress(psutil.Error, AttributeError):
+        for _ in range(3):
+            process = process.parent()
+            found.append(process.pid)
+    return found
+
+
 def run(kind):
     attempt = jobguard.current_attempt()
     job, number = attempt.job_id, attempt.number
@@ -38,7 +49,9 @@ def run(kind):
         ledger.write(".", "overlap", job)
     if kind == "listening":
         jobguard.should_stop()
-    ledger.write(".", "start", job, number=number, process=_identity(os.getpid()), guardian=os.getppid())
+    ledger.write(
+        ".", "start", job, number=number, process=_identity(os.getpid()), guardian=os.getppid(), above=_ancestors()
+    )
 
     if kind == "raises":
         raise ValueError("as planned")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 import time
 from pathlib import Path
 
@@ -15,6 +16,17 @@ def write(folder, event, job=None, **details):
     os.close(descriptor)
 
 
-def read(folder, skip=0):
-    path = Path(folder) / NAME
-    return [json.loads(line) for line in path.read_text().split("\n")[skip:-1]] if path.exists() else []
+class Reader:
+    """Follows the ledger as it grows."""
+
+    def __init__(self, folder):
+        self._path, self._offset, self._events = Path(folder) / NAME, 0, []
+        self._lock = threading.Lock()
+
+    def events(self):
+        with self._lock, open(self._path, "ab+") as file:
+            file.seek(self._offset)
+            whole_lines, newline, _ = file.read().rpartition(b"\n")
+            self._offset += len(whole_lines + newline)
+            self._events += map(json.loads, whole_lines.splitlines())
+            return self._events

@@ -74,7 +74,6 @@ end
 
 local function begin_attempt(job, number, started_at)
   local attempt = {number = number, state = 'running', host = args.host, started_at = started_at}
-  attempt.token = args.token
   set(job, {attempts = number})
   call('HSET', run_key(job.run), 'attempt:' .. number, cjson.encode(attempt))
   local old = number - KEPT_ATTEMPTS
