@@ -218,7 +218,7 @@ def test_a_burst_is_folded_into_a_digest(notify, records, webhook):
     notifier.stop(PATIENCE)
 
     assert webhook.titles[1:] == ["31 jobs ended: 30 oom, 1 crashed"]
-    expected = ("has been run again", "train[job-18]: oom (limit). Used 18 GiB.", "And 11 more", "Started: ")
+    expected = ("train[again]: crashed", "train[job-18]: oom (limit). Used 18 GiB.", "And 11 more", "Started: ")
     assert all(text in webhook.post(2)["message"] for text in expected)
 
 
