@@ -1,9 +1,11 @@
 """The Redis transport's visibility timeout never runs a job twice, and other transports are supervised too."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from jobguard.celery._broker import Broker
 from tests.apps import jobs
 from tests.support.rigs import restore_overdue
 from tests.support.waiting import hold_for, until
@@ -70,6 +72,25 @@ def test_a_full_worker_leaves_waiting_jobs_to_an_idle_one_and_keeps_their_order(
     assert [rig.result(job_id) for job_id in waiting] == list(range(8))
     assert rig.lines("ran") == list(range(8))
     assert rig.client.get(first).state == "running"
+
+
+@pytest.mark.core
+def test_a_message_that_one_worker_gives_back_and_the_next_takes_at_once_is_not_lost(celery_rig):
+    rig = celery_rig
+    rig.submit(jobs.echo)
+    with rig.app.connection_for_read() as first, rig.app.connection_for_read() as second:
+        message, qos = first.default_channel.basic_get(rig.queue), first.default_channel.qos
+        taken, restore = [], qos.restore_by_tag
+
+        def restore_and_take(tag):
+            restore(tag)
+            taken.append(second.default_channel.basic_get(rig.queue))
+
+        qos.restore_by_tag = restore_and_take
+        Broker(SimpleNamespace(task_consumer=None, connection=first)).give_back(message, to_front=True)
+        taken[0].requeue()
+
+        assert rig.server.client().llen(rig.queue) == 1
 
 
 def test_a_worker_with_a_free_slot_runs_plain_tasks_beside_a_guarded_job(celery_rig):

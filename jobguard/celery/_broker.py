@@ -6,6 +6,8 @@ import contextlib
 from queue import Empty
 from typing import Any
 
+from kombu.transport import virtual
+
 from jobguard.celery import _envelope
 from jobguard.celery._envelope import Envelope
 
@@ -69,7 +71,9 @@ class Broker:
         counts = (message.headers.get(name) or 0 for name in ("x-delivery-count", "x-acquired-count"))
         if self.kind == "redis" and to_front:
             message.channel.qos.restore_by_tag(message.delivery_tag)
-            message.ack()
+            # Not message.ack(): another worker may have the message by now, under the same tag, and that
+            # would delete the only copy in Redis. This forgets it here alone, as kombu's own reject does.
+            virtual.QoS.ack(message.channel.qos, message.delivery_tag)
         elif self.kind == "amqp" and max(counts) >= _MOST_REDELIVERIES and self._send_anew(message):
             message.ack()
         else:

@@ -48,7 +48,7 @@ def _freezing(of):
 
 
 def kill_worker_alone(soak, slot):
-    slot.killed = [slot.worker.pid]
+    slot.killed = [process.pid for process in slot.worker.family()]  # each loses its worker
     slot.worker.signal(signal.SIGKILL)
     yield 1
 
