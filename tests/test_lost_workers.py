@@ -226,3 +226,16 @@ def test_a_dead_pool_process_keeps_its_slot_until_its_job_is_gone(celery_rig):
     assert rig.wait(first).reason == "worker-lost"
     assert "JobAborted" in rig.failure(first)
     assert rig.wait(second).state == "succeeded"
+
+
+@pytest.mark.core
+def test_rqs_clean_up_does_not_fail_a_job_that_a_dead_worker_took_and_never_started(make_rig):
+    rig = make_rig("rq")
+    job_id, taken = rig.submit(jobs.count, "once"), rig.queue.intermediate_queue
+    rig.connection.lmove(rig.queue.key, taken.key)
+    rig.connection.set(taken.get_first_seen_key(job_id), time.time() - 3600)
+
+    rig.start_worker()
+
+    assert rig.result(job_id) == "once"
+    assert (rig.wait(job_id).state, rig.lines("ran")) == ("succeeded", ["once"])

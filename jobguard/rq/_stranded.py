@@ -1,7 +1,7 @@
 """Jobs that a worker took from their queue, and then died before it could say so.
 
 A worker that listens on one queue moves each job through an intermediate list. RQ fails what it finds left
-there, ten or twenty minutes later. Such a job never started, so it is put back on its queue instead.
+there, once that has been there for a minute. Such a job never started, so it is put back on its queue instead.
 """
 
 from __future__ import annotations

@@ -150,6 +150,15 @@ class GuardedWorkerMixin(_Base):  # type: ignore[misc]
         """Nonzero while a job runs, which is what RQ's commands ask."""
         return os.getpid() if self._runner else 0
 
+    def handle_job_failure(self, job: Job, queue: Any, *args: Any, **kwargs: Any) -> None:
+        if self._runner is None and job.id in queue.intermediate_queue.get_job_ids():
+            # RQ's clean-up has met a stranded job before any settler has. It removes the entry itself.
+            if job.get_status() == "queued":
+                self.connection.delete(queue.intermediate_queue.get_first_seen_key(job.id))
+                self.connection.lpush(queue.key, job.id)
+            return
+        super().handle_job_failure(job, queue, *args, **kwargs)
+
     def kill_horse(self, sig: int = signal.SIGKILL) -> None:
         if runner := self._runner:
             runner.cancel_here(stop_command("stop-job" if self._stopped_job_id else "kill-horse"))
