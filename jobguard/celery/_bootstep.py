@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -147,6 +148,11 @@ class GuardStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def shutdown(self, consumer: Any) -> None:
         self.stop(consumer)
         if self._started:
+            if type(consumer.pool).__module__ == "celery.concurrency.thread":
+                # Celery 5.3's cold shutdown doesn't wait for threads, whose endings still have hooks to run.
+                deadline = time.monotonic() + ShutdownFlag.COLD_GRACE + 5
+                while self._claims.held and time.monotonic() < deadline:
+                    time.sleep(0.05)
             self._claims.flush(patience=3)
             self._settler.stop()
 

@@ -36,6 +36,7 @@ class Claim:
     def __init__(self, claims: Claims, lease: Lease) -> None:
         self._claims, self.lease = claims, lease
         self.accepted = False
+        self._watched = False
 
     def header(self) -> dict[str, Any]:
         """What the pool process needs. It gets the message too, to restore it if Redis loses it."""
@@ -66,16 +67,19 @@ class Claim:
         self._claims.on_change()
 
     def free_when_ended(self) -> None:
-        """For a job that has outlived its pool process, and may hold its memory for all of its grace."""
+        """For a job whose end the pool may never report, and which may hold its memory for a long while yet."""
+        if self._watched:
+            return
+        self._watched = True
         lease, store = self.lease, self._claims.store
 
         def is_running() -> bool:
             stored = store.read_run(lease.run)
-            return stored is not None and stored.fields.get("token") == lease.token and not stored.being_written
+            return stored is not None and stored.fields.get("token") == lease.token
 
         def watch() -> None:
             while patiently(is_running):
-                time.sleep(0.1)
+                time.sleep(0.25)
             self.free()
 
         self._claims.later(threading.Thread(target=watch, name="jobguard-orphan", daemon=True).start)

@@ -212,7 +212,9 @@ class Gate:
         """The worker is shutting down, or has lost the broker. Either way it drops what hasn't started."""
         self._closed = True
         for claim in list(self._claims.held.values()):
-            if not claim.accepted:
+            if claim.accepted:  # Celery can lose a pool's result as it reconnects
+                claim.free_when_ended()
+            else:
                 claim.hand_back()
                 claim.free()
         try:

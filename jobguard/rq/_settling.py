@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Callable
+from datetime import timezone
 from typing import Any
 
 from redis import Redis
@@ -108,7 +109,8 @@ class RqSettling:
             _jobs.park_for_retry(job, stored)
             return
         worker = self._stand_in(job)
-        job.started_at, job.ended_at = job.started_at or now(), now()
+        # RQ 2.0 reads times back with no zone.
+        job.started_at, job.ended_at = (job.started_at or now()).replace(tzinfo=timezone.utc), now()
         if stored.state != State.SUCCEEDED:
             self._fail(worker, job, step, stored.ending)
         elif step.result is not None:
