@@ -124,6 +124,8 @@ class Claims:
             name = one_line(headers["task"])
             text = f"The worker on {socket.gethostname()} took the job, and has no task called {name}."
             ending = Ending(State.FAILED, "not-started", text)
+            job = Job(str(headers["id"]), name, message.delivery_info.get("routing_key"), _envelope.scope_of(name))
+            self.later(lambda: self.store.enqueued(job, headers[_envelope.KEY]))  # its sender may not have yet
             self.later(lambda: self.store.abandon(str(headers["id"]), ending, key=headers[_envelope.KEY], written=True))
 
     def note_arrival(self, task: Any, message: Any, queue_name: str | None) -> None:
