@@ -96,7 +96,7 @@ class Program:
         self.process.wait()
         if place := container.locate():
             with contextlib.suppress(OSError):
-                cgroup.sweep(place, older_than=0)
+                cgroup.sweep(place, older_than=float("-inf"))  # a test may have set its clock ahead
 
     def wait(self):
         until(lambda: not self.running, f"the end of {self.process.args}")
