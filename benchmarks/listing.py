@@ -18,6 +18,7 @@ from multiprocessing.synchronize import Event
 from typing import Any
 
 import redis
+import rq
 
 from devtools.servers import RedisServer
 from jobguard import Client, State
@@ -29,12 +30,13 @@ from jobguard._store.lease import Lease
 from jobguard._store.requests import Delivery, Job, Policy
 from jobguard._store.store import Store
 from jobguard._web.pages import ROWS, SECTIONS
+from jobguard.rq import _lookup
 from jobguard.web import create_app
 
 Action = Callable[[], object]
 
 NAMES, QUEUES = 300, 12
-RUNNING, QUEUED = 100, 2000
+RUNNING, QUEUED, WAITING_IN_RQ = 100, 2000, 1200
 REPEATS = 21
 GIB = 1 << 30
 ENDINGS = {
@@ -93,6 +95,8 @@ def _fill(url: str, records: int, filled: Event) -> None:
     for _ in range(QUEUED):
         job = any_job()
         store.enqueued(job, job.id)
+    for number in range(WAITING_IN_RQ):  # these have no record, and are read from RQ's own keys
+        rq.Queue(f"queue-{number % QUEUES}", connection=store.redis).enqueue(f"tasks.train_{number % NAMES}")
     filled.set()
     if parent := multiprocessing.parent_process():
         parent.join()
@@ -105,6 +109,8 @@ def _cases(url: str) -> dict[str, tuple[Action, Action]]:
     def read(selection: listing.Selection, limit: int) -> None:
         store.sweep()
         listing.select(store, selection, limit)
+        if not selection.states or State.QUEUED in selection.states:
+            _lookup.waiting(store, selection, limit)
 
     def ls(state: State | None = None, **filters: Any) -> tuple[Action, Action]:
         selection = listing.Selection([state] if state else [], **filters)
@@ -128,7 +134,7 @@ def _cases(url: str) -> dict[str, tuple[Action, Action]]:
         "ls --name, with no match": ls(name="tasks.other"),
         "ls --state --queue --since": ls(State.CRASHED, queue="queue-3", since=3600),
         "list page": (read_sections, lambda: fetch("/")),
-        "/metrics": (lambda: listing.census(store), lambda: fetch("/metrics")),
+        "/metrics": (lambda: (store.sweep(), listing.census(store)), lambda: fetch("/metrics")),
     }
 
 
@@ -180,6 +186,7 @@ def main(records: int = 100_000) -> None:
                 if not worker.is_alive():
                     raise RuntimeError("the records could not be stored")
             print(f"Listing: {records:,} records of {NAMES} names, each on all of {QUEUES} queues. {RUNNING} run.")
+            print(f"{QUEUED:,} wait in Celery, and {WAITING_IN_RQ:,} more in RQ.")
             _report(server.url)
         finally:
             worker.kill()

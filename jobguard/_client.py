@@ -22,7 +22,7 @@ from jobguard._model.units import parse_duration
 from jobguard._store import listing
 from jobguard._store.connection import StoreRefused
 from jobguard._store.requests import Cancel, Job
-from jobguard._store.store import store_for
+from jobguard._store.store import CONFIRMING, store_for
 from jobguard._store.stored import Stored
 
 if TYPE_CHECKING:
@@ -33,7 +33,6 @@ Duration = float | str | timedelta
 _LONGEST_ID = 512
 _LONGEST_REMARK = 1000
 _LONGEST_LIST = 10_000
-_CONFIRMING = 4.0  # a little more than the store takes to confirm a loss
 _WRITING = 2.0
 _OUTAGE_WHILE_WAITING = 300.0
 
@@ -68,7 +67,7 @@ class Client:
     def get(self, job_id: str) -> JobRecord:
         """The job's record. If its worker has just vanished, confirming that takes up to 3 seconds."""
         job_id = _checked_id(job_id)
-        deadline = time.monotonic() + _CONFIRMING
+        deadline = time.monotonic() + CONFIRMING
         stored = self._read(job_id)
         while stored and stored.confirming and time.monotonic() < deadline:
             time.sleep(0.2)
@@ -119,7 +118,7 @@ class Client:
         since: Duration | None = None,
         limit: int = 100,
     ) -> list[JobRecord]:
-        """Records, newest first. `since` keeps the jobs created within that long, such as "2h"."""
+        """Records, newest first: a live job by its creation, an ended one by its end. `since` is such as "2h"."""
         if isinstance(limit, bool) or not isinstance(limit, int) or not 1 <= limit <= _LONGEST_LIST:
             raise ConfigError(f"limit={limit!r} is not a whole number from 1 to {_LONGEST_LIST}.")
         states = [state] if isinstance(state, str) else list(state or ())
@@ -129,7 +128,7 @@ class Client:
             name=_remark("name", name),
             since=None if since is None else checked("since", since, parse_duration, '"2h"'),
         )
-        self._sweep()
+        self._store.find_lost()
         records = {}
         for stored in listing.select(self._store, selection, limit):
             record = stored.record
@@ -140,13 +139,7 @@ class Client:
         if not selection.states or State.QUEUED in selection.states:
             for holder in _adapters.holders(None):
                 records.update({record.id: record for record in holder.waiting(self._store, selection, limit)})
-        return sorted(records.values(), key=_created, reverse=True)[:limit]
-
-    def _sweep(self) -> None:
-        deadline = time.monotonic() + _CONFIRMING
-        with contextlib.suppress(StoreRefused):
-            while self._store.sweep() and time.monotonic() < deadline:
-                time.sleep(0.2)
+        return sorted(records.values(), key=_place, reverse=True)[:limit]
 
     def _read(self, job_id: str) -> Stored | None:
         try:
@@ -162,8 +155,9 @@ class Client:
         return stored.record if stored else None
 
 
-def _created(record: JobRecord) -> float:
-    return record.created_at.timestamp() if record.created_at else 0
+def _place(record: JobRecord) -> float:
+    moment = record.ended_at or record.created_at
+    return moment.timestamp() if moment else 0
 
 
 def _checked_id(job_id: object) -> str:

@@ -39,7 +39,7 @@ Fetch = Callable[[], list[JobRecord]]
 )
 @click.option("--queue", "-q", metavar="QUEUE", help="Only this queue.")
 @click.option("--name", metavar="NAME", help="Only this task or function, by its full name.")
-@click.option("--since", metavar="DURATION", help="Only jobs created within this long, such as 2h.")
+@click.option("--since", metavar="DURATION", help="Only jobs created or ended within this long, such as 2h.")
 @click.option("--limit", "-n", metavar="N", type=click.IntRange(1, 10_000), default=50, help="At most. Default: 50.")
 @click.option("--watch", "-w", is_flag=True, help="Keep the list up to date, until Ctrl-C.")
 @json_option
@@ -57,6 +57,7 @@ def ls(
     """List jobs, newest first.
 
     MEMORY is what a running job holds now, or an ended job's peak, with its share of max_memory.
+    AGE counts from a live job's creation, and from an ended one's end.
 
     \b
     Example:

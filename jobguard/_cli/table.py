@@ -53,6 +53,7 @@ def _narrow(widths: dict[str, int], room: int, empty: list[str]) -> None:
 def _cells(record: JobRecord, now: datetime, terminal: Terminal) -> list[Text]:
     last = record.attempts[-1] if record.attempts else None
     ran = ((last.ended_at or now) - last.started_at).total_seconds() if last and last.started_at else None
+    since = record.ended_at or record.created_at
     state = Text("unresponsive", "bold yellow") if record.unresponsive else Text(record.state, style_of(record.state))
     return [
         Text(one_line(record.id, 512)),
@@ -63,7 +64,7 @@ def _cells(record: JobRecord, now: datetime, terminal: Terminal) -> list[Text]:
         _progress(record.progress, terminal, live=not record.state.terminal),
         Text(_memory(record)),
         Text("-" if ran is None else format_duration(max(0, ran))),
-        Text(_age((now - record.created_at).total_seconds()) if record.created_at else "-"),
+        Text(_age((now - since).total_seconds()) if since else "-"),
     ]
 
 

@@ -13,7 +13,7 @@ from jobguard._store.connection import reaching
 from jobguard._store.store import PREFIX, Store
 from jobguard._store.stored import UNRESPONSIVE_AFTER, Stored
 
-_GROUPS = f"{PREFIX}groups"
+_GROUPS = f"{PREFIX}groups:"
 _GROUP = f"{PREFIX}group:"
 _GROUPS_AT_ONCE = 16
 _PAGE = 300
@@ -21,7 +21,7 @@ _RECENT_PAGES = 12
 # The bounds that lua/1_records.lua counts under. It writes no counter for a bucket that is still empty.
 BUCKETS = {"duration": (1, 10, 60, 600, 3600, 14400, 86400, 345600), "memory": (0.25, 0.5, 0.75, 0.9, 1)}
 
-# One page of the groups that match and hold a job. There may be tens of thousands of groups, which are far quicker
+# One page of a state's groups that match and hold a job. There may be thousands of groups, which are far quicker
 # to sift here than to send. With no pattern it reads down from the time in `cursor`, and answers -1 at the end.
 _READ_GROUPS = """
 local prefix, query, pattern, cursor, page, oldest_text = unpack(ARGV)
@@ -36,12 +36,11 @@ end
 for i = 1, #flat, 2 do
   if tonumber(flat[i + 1]) >= oldest then
     local group = flat[i]
-    local state, queue, name = unpack(cjson.decode(group))
-    if (not wanted.states or wanted.states[state]) and (wanted.queue or queue) == queue
-        and (wanted.name or name) == name then
+    local _, queue, name = unpack(cjson.decode(group))
+    if (wanted.queue or queue) == queue and (wanted.name or name) == name then
       local newest = redis.call('ZREVRANGE', prefix .. group, 0, 0, 'WITHSCORES')[2]
       if not newest then
-        redis.pcall('ZREM', KEYS[1], group)  -- its next job enters it again. A read-only Redis may refuse.
+        redis.pcall('ZREM', KEYS[1], group)  -- its jobs have expired. A read-only Redis may refuse.
       elseif tonumber(newest) >= oldest then
         found[#found + 1] = {newest, group, redis.call('ZCARD', prefix .. group)}
       end
@@ -72,7 +71,7 @@ class Selection:
     queue: str | None = None
     name: str | None = None
     since: float | None = None
-    """Only jobs created within this many seconds."""
+    """Only jobs that were created, or that ended, within this many seconds."""
 
     def admits(self, state: str, queue: str | None, name: str | None) -> bool:
         return (not self.states or state in self.states) and self.queue in (None, queue) and self.name in (None, name)
@@ -98,21 +97,17 @@ def _now(store: Store) -> float:
 
 def _pattern(selection: Selection) -> str:
     """A glob that every matching group fits, so that Redis drops most others before Lua sees them."""
-    state = "".join(f"[{''.join(letters)}]" for letters in zip(*(one[:3] for one in selection.states), strict=True))
-    if not selection.queue and not selection.name:
-        return f'?"{state}*'
     # From the first odd character on, anything goes: it may be escaped in the JSON, or mean something in a glob.
     queue, name = (re.sub(r"(?as)[^\w.:-].*", "*", text or "*") for text in (selection.queue, selection.name))
-    return f'?"{state}*","{queue}","{name}"]'
+    return f'*","{queue}","{name}"]'
 
 
 def _page(
-    store: Store, selection: Selection, cursor: str, oldest: float, pattern: str = ""
+    store: Store, selection: Selection, state: State, cursor: str, oldest: float, pattern: str = ""
 ) -> tuple[str, list[_Group]]:
-    states = dict.fromkeys(selection.states, True)
-    wanted = {"states": states or None, "queue": selection.queue, "name": selection.name}
+    wanted = {"queue": selection.queue, "name": selection.name}
     query = json.dumps({name: value for name, value in wanted.items() if value is not None})
-    arguments = (_GROUPS, _GROUP, query, pattern, cursor, _PAGE * (2 if pattern else 1), repr(oldest))
+    arguments = (_GROUPS + state.value, _GROUP, query, pattern, cursor, _PAGE * (2 if pattern else 1), repr(oldest))
     cursor, found = json.loads(store.redis.execute_command("EVAL", _READ_GROUPS, 1, *arguments))
     return cursor, [_Group(float(newest), group, size) for newest, group, size in found]
 
@@ -121,25 +116,25 @@ def _groups(store: Store, selection: Selection, oldest: float = 0, limit: int | 
     """The groups that match, newest first. With `limit`, those that can hold one of the newest `limit` jobs."""
     found: dict[str, _Group] = {}
 
-    def read(cursor: str, pattern: str = "") -> str:
+    def read(state: State, cursor: str, pattern: str = "") -> str:
         nonlocal oldest
-        cursor, groups = _page(store, selection, cursor, oldest, pattern)
+        cursor, groups = _page(store, selection, state, cursor, oldest, pattern)
         found.update({group.name: group for group in groups})
         if limit and groups and len(found) >= limit:
             oldest = sorted(group.newest for group in found.values())[-limit]
         return cursor
 
-    # For a broad selection the most recent groups settle it. A narrow one is quicker to find by its glob.
-    narrow = selection.name or (selection.states and State.SUCCEEDED not in selection.states)
-    unread, pages = float(read("+inf")), 1
-    while unread >= oldest and pages < _RECENT_PAGES and not narrow:
-        unread, pages = float(read(repr(unread))), pages + 1
-    if unread >= oldest:
-        cursor, pattern = "0", _pattern(selection)
-        while (cursor := read(cursor, pattern)) != "0":
-            pass
-    elif pages > 1:
-        read("+inf")  # a group that got a new job meanwhile has moved up past us
+    # For a broad selection the most recent groups settle it. One name is quicker to find by its glob.
+    for state in selection.states or State:
+        unread, pages = float(read(state, "+inf")), 1
+        while unread >= oldest and pages < _RECENT_PAGES and not selection.name:
+            unread, pages = float(read(state, repr(unread))), pages + 1
+        if unread >= oldest:
+            cursor, pattern = "0", _pattern(selection)
+            while (cursor := read(state, cursor, pattern)) != "0":
+                pass
+        elif pages > 1:
+            read(state, "+inf")  # a group that got a new job meanwhile has moved up past us
     return sorted(found.values(), reverse=True)[:limit]
 
 
@@ -185,7 +180,7 @@ def _newest(store: Store, groups: list[_Group], oldest: float, limit: int) -> li
         for key in keys:
             pipeline.zrevrangebyscore(key, "+inf", oldest, start=0, num=limit, withscores=True)
         for key, members in zip(keys, pipeline.execute(), strict=True):
-            best.update({run.decode(): (created, run.decode(), key) for run, created in members})
+            best.update({run.decode(): (moment, run.decode(), key) for run, moment in members})
         found = sorted(best.values(), reverse=True)[:limit]
         if len(found) == limit:
             oldest = found[-1][0]

@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import json
 import os
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass
 from functools import cache
@@ -24,6 +25,8 @@ from jobguard._store.stored import Stored
 
 PREFIX = "jobguard:v1:"
 _SWEEP_PAGE = 50
+CONFIRMING = 4.0
+"""A little more than the seconds that the store takes to confirm a loss."""
 
 
 def new_token() -> str:
@@ -175,6 +178,13 @@ class Store:
             offset += remaining
             if seen < _SWEEP_PAGE:
                 return confirming
+
+    def find_lost(self) -> None:
+        """Sweep for as long as it takes to confirm a loss, for a reader that doesn't come back each second."""
+        deadline = time.monotonic() + CONFIRMING
+        with contextlib.suppress(connection.StoreRefused):  # a Redis that is full or read-only can still be read
+            while self.sweep() and time.monotonic() < deadline:
+                time.sleep(0.2)
 
     def scopes(self) -> list[str]:
         """Every scope that has had something to settle."""

@@ -6,6 +6,7 @@ import random
 import pytest
 
 from jobguard import State
+from jobguard._model.states import Ending
 from jobguard._store import listing
 from jobguard._store.store import PREFIX
 
@@ -61,11 +62,20 @@ def test_an_emptied_group_is_forgotten_and_comes_back_with_its_next_job(records,
     records.ended("first")
     running = listing.Selection([State.RUNNING])
     assert listing.select(records.store, running, 10) == []
-    assert not any(b"running" in group for group in server.client().zrange(f"{PREFIX}groups", 0, -1))
+    assert not server.client().exists(f"{PREFIX}groups:running")
 
     records.running("second")
 
     assert [stored.id for stored in listing.select(records.store, running, 10)] == ["second"]
+
+
+def test_since_finds_an_old_job_by_its_end(records, server):
+    old = records.running("old")
+    server.client().hincrbyfloat(f"{PREFIX}run:{old.run}", "created", -3 * 86400)
+
+    old.finish(Ending("oom", "limit", "Too much."))
+
+    assert [stored.id for stored in listing.select(records.store, listing.Selection(since=3600), 10)] == ["old"]
 
 
 def test_a_read_only_redis_can_be_listed(records, server):

@@ -3,6 +3,9 @@ import re
 
 import pytest
 
+import jobguard
+from jobguard._model.states import Ending
+
 GIB = 1 << 30
 
 
@@ -17,6 +20,27 @@ def test_a_long_job_stays_listed_above_any_number_of_newer_ones(visit, records):
     assert re.findall(r'<tr id="job-(.*?)"', page) == ["long", *(f"short-{number}" for number in range(34, 4, -1))]
     more = re.search(r'href="([^"#]*)#ended">Show more', page)[1]
     assert "job-short-0" in client.get(html.unescape(more)).text
+
+
+def test_a_long_job_that_has_just_ended_comes_first(visit, records):
+    long = records.running("long")
+    for number in range(35):
+        records.ended(f"short-{number}")
+
+    long.finish(Ending("oom", "limit", "Too much."))
+
+    assert re.findall(r'<tr id="job-(.*?)"', visit().get("/").text)[:2] == ["long", "short-34"]
+
+
+def test_a_cancel_s_reason_and_author_stay_text(visit, records, server):
+    records.running("a")
+    jobguard.Client(server.url).cancel("a", reason="<b>why</b>", by="<i>who</i>")
+
+    for page in (visit().get(path).text for path in ("/", "/job?id=a")):
+        assert "<b>why" not in page
+        assert "<i>who" not in page
+    assert "&lt;i&gt;who&lt;/i&gt;" in page
+    assert "&lt;b&gt;why&lt;/b&gt;" in page
 
 
 def test_the_list_is_filtered(visit, records):

@@ -3,8 +3,7 @@
 
 local PREFIX = 'jobguard:v1:'
 local LEASES, EXPIRIES = PREFIX .. 'leases', PREFIX .. 'expiries'
-local GROUPS, SCOPES = PREFIX .. 'groups', PREFIX .. 'scopes'
-local STATS, ENDINGS = PREFIX .. 'stats', PREFIX .. 'endings'
+local SCOPES, STATS, ENDINGS = PREFIX .. 'scopes', PREFIX .. 'stats', PREFIX .. 'endings'
 
 local LIVE = {queued = true, running = true, stopping = true}
 local KEPT_ATTEMPTS, KEPT_DELIVERIES, KEPT_ENDINGS = 20, 50, 10000
@@ -27,10 +26,11 @@ local function message_key(run) return PREFIX .. 'message:' .. run end
 local function result_key(run) return PREFIX .. 'result:' .. run end
 local function todo_key(scope) return PREFIX .. 'todo:' .. scope end
 local function group_key(group) return PREFIX .. 'group:' .. group end
+local function groups_key(state) return PREFIX .. 'groups:' .. state end
 local function owner_channel(owner) return PREFIX .. 'owner:' .. owner end
 
 local SMALL_FIELDS = {
-  'id', 'name', 'queue', 'scope', 'state', 'created', 'group', 'ttl', 'attempts', 'cancel', 'cause',
+  'id', 'name', 'queue', 'scope', 'state', 'created', 'ended', 'group', 'ttl', 'attempts', 'cancel', 'cause',
   'policy', 'token', 'owner', 'phase', 'beat', 'lost_after', 'server', 'doubted', 'looked', 'spared_until',
   'todo', 'ticket', 'retry_at', 'awaiting', 'deliveries', 'delivery', 'expects', 'held', 'epitaph', 'hook', 'taken',
 }
@@ -64,18 +64,25 @@ end
 
 local function is_current(job) return call('GET', id_key(job.id)) == job.run end
 
--- Listing reads one sorted set for each combination of state, queue and name.
+local function unindex(job)
+  local key = group_key(job.group)
+  call('ZREM', key, job.run)
+  if call('EXISTS', key) == 0 then call('ZREM', groups_key(cjson.decode(job.group)[1]), job.group) end
+end
+
+-- Listing reads one sorted set for each combination of state, queue and name. An ended job is placed by its end,
+-- or one that ran for days would be buried under newer ones just as people look for it.
 local function index(job)
   local group = cjson.encode({job.state, job.queue or '', job.name or ''})
   if group == job.group then return end
-  if job.group then call('ZREM', group_key(job.group), job.run) end
-  local key = group_key(group)
+  if job.group then unindex(job) end
+  local key, groups, time = group_key(group), groups_key(job.state), job.ended or job.created
   for _, oldest in ipairs(call('ZRANGE', key, 0, 1)) do
     if call('EXISTS', run_key(oldest)) == 0 then call('ZREM', key, oldest) end
   end
-  call('ZADD', key, job.created, job.run)
-  local newest = call('ZSCORE', GROUPS, group)
-  if not newest or tonumber(newest) < tonumber(job.created) then call('ZADD', GROUPS, job.created, group) end
+  call('ZADD', key, time, job.run)
+  local newest = call('ZSCORE', groups, group)
+  if not newest or tonumber(newest) < tonumber(time) then call('ZADD', groups, time, group) end
   set(job, {group = group})
 end
 
@@ -108,7 +115,7 @@ local function open(earlier, state, message)
     local seen = cjson.decode(earlier.deliveries or '[]')
     if earlier.awaiting then seen[#seen + 1] = earlier.expects end  -- so that it is still turned away
     if #seen > 0 then set(job, {deliveries = cjson.encode(seen)}) end
-    call('ZREM', group_key(earlier.group), earlier.run)
+    unindex(earlier)
     if not earlier.todo and not earlier.taken then call('EXPIRE', run_key(earlier.run), KEPT_SUPERSEDED) end
   end
   call('SET', id_key(job.id), job.run)
