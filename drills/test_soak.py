@@ -5,8 +5,8 @@ import os
 import pytest
 
 from tests.soak.checker import check
-from tests.soak.driver import summary
-from tests.soak.setups import SETUPS, soak
+from tests.soak.driver import soak, summary
+from tests.support.setups import SETUPS
 
 
 @pytest.mark.parametrize("setup", SETUPS)

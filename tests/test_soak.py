@@ -5,8 +5,7 @@ import copy
 import pytest
 
 from tests.soak.checker import check
-from tests.soak.driver import summary
-from tests.soak.setups import soak
+from tests.soak.driver import soak, summary
 
 
 def first(evidence, kind):

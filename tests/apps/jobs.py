@@ -215,6 +215,17 @@ def count(label):
     return label
 
 
+def act_out(story):
+    """A story of `kill_points`."""
+    attempt = jobguard.current_attempt()
+    count([attempt.job_id, attempt.number])
+    if story == "vanishes":
+        kill_worker()
+    if story == "raises" or (story == "retries" and attempt.number == 1):
+        fail()
+    return attempt.job_id
+
+
 def hold_and_count(label):
     count(label)
     return hold()

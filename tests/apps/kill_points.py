@@ -1,6 +1,6 @@
 """Importing this in a worker makes it kill its whole container at the step that a job's id names, once.
 
-With TEST_KILL_ALONE it kills only the process that is taking the step.
+An id is `STORY_WHEN-STEP`. With TEST_KILL_ALONE only the process that is taking the step is killed.
 """
 
 import functools
@@ -11,13 +11,16 @@ import sys
 
 import psutil
 
+from jobguard._settler import _StepWork
 from jobguard._store.lease import Lease
+from jobguard._store.store import Step
 
 SHARED = {
     "start": "jobguard._store.lease:Lease.start",
     "fork": "jobguard._process.supervisor:Supervised.__init__",
     "finish": "jobguard._store.lease:Lease.finish",
     "written": "jobguard._store.lease:Lease.written",
+    "report": "jobguard._store.store:Store.report",
 }
 STEPS = {
     "celery": {
@@ -25,24 +28,41 @@ STEPS = {
         "ack": "kombu.message:Message.ack",
         **SHARED,
         "store": "celery.backends.base:Backend.mark_as_done",
+        "fail": "celery.backends.base:Backend.mark_as_failure",
+        "park": "celery.backends.base:Backend.mark_as_retry",
+        "write": "jobguard.celery._settling:CelerySettling.write",
+        "publish": "jobguard.celery._settling:CelerySettling.publish",
+        "hook": "jobguard.celery._settling:CelerySettling.hook",
     },
     "rq": {
         **SHARED,
         "prepare": "rq.worker:Worker.prepare_job_execution",
         "store": "rq.worker:Worker.handle_job_success",
+        "fail": "rq.worker:Worker.handle_job_failure",
+        "park": "jobguard.rq:_jobs.park_for_retry",
+        "write": "jobguard.rq._settling:RqSettling.write",
+        "publish": "jobguard.rq._settling:RqSettling.publish",
+        "hook": "jobguard.rq._settling:RqSettling.hook",
     },
 }
-_current = None
+# The steps that a job of each story passes, leaving out those that an earlier story has.
+STORIES = {
+    "succeeds": ("claim", "ack", "start", "prepare", "fork", "finish", "store", "written"),
+    "raises": ("finish", "fail", "written", "hook", "report"),
+    "retries": ("finish", "park", "written", "publish", "report"),
+    "vanishes": ("write", "report"),
+}
+_current = ""
 
 
-def points(kind):
-    return [f"{when}-{step}" for step in STEPS[kind] for when in ("before", "after")]
+def job_ids(kind, story):
+    return [f"{story}_{when}-{step}" for step in STORIES[story] if step in STEPS[kind] for when in ("before", "after")]
 
 
 def _die_if(point):
-    if _current != point or os.path.exists(f"{point}.struck"):
+    if _current.partition("_")[2] != point or os.path.exists(f"{_current}.struck"):
         return
-    open(f"{point}.struck", "w").close()
+    open(f"{_current}.struck", "w").close()
     family = [] if os.environ.get("TEST_KILL_ALONE") else [_worker, *_worker.children(recursive=True)]
     others = [process for process in family if process.pid != os.getpid()]
     for signum in (signal.SIGSTOP, signal.SIGKILL):
@@ -54,16 +74,17 @@ def _die_if(point):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _striking(step, method):
-    @functools.wraps(method)
-    def struck(self, *args, **kwargs):
+def _striking(step, function):
+    @functools.wraps(function)
+    def struck(*args, **kwargs):
         global _current
-        if isinstance(self, Lease):
-            _current = self.job.id
-        if step == "fork" and type(args[0].work).__name__ == "_StepWork":
-            return method(self, *args, **kwargs)
+        for argument in args:
+            if isinstance(argument, Lease | Step):
+                _current = argument.job.id if isinstance(argument, Lease) else argument.stored.id
+        if step == "fork" and isinstance(args[1].work, _StepWork):
+            return function(*args, **kwargs)
         _die_if(f"before-{step}")
-        result = method(self, *args, **kwargs)
+        result = function(*args, **kwargs)
         _die_if(f"after-{step}")
         return result
 

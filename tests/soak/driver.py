@@ -17,6 +17,7 @@ from devtools.servers import Proxy
 from tests.apps import jobs as apps
 from tests.soak import checker, faults, jobs, ledger
 from tests.support.rigs import restore_overdue
+from tests.support.setups import set_up
 from tests.support.waiting import is_alive
 
 _BACKLOG = 25
@@ -198,6 +199,12 @@ class Soak:
             retry_lost = stored is not None and stored.state == "queued" and not {"todo", "token"} & set(stored.fields)
             if (never_met or retry_lost) and f'"{job}"' not in with_the_broker:
                 self.log("dropped", job)
+
+
+def soak(make_rig, folder, setup, **parameters):
+    """Run a soak, and return its evidence."""
+    with set_up(setup, make_rig, folder) as (rig, rabbit):
+        return Soak(rig, rabbit=rabbit, **parameters).run()
 
 
 def summary(evidence):

@@ -1,21 +1,20 @@
+"""The three set-ups that the soak and the kill points run on."""
+
 import contextlib
 
 from devtools.servers import RabbitServer, skip_if_unavailable
-from tests.soak.driver import Soak
 
 SETUPS = ("rq", "celery-redis", "celery-rabbitmq")
 
 
-def soak(make_rig, folder, setup, **parameters):
-    """Run a soak, and return its evidence."""
-    with skip_if_unavailable(), contextlib.ExitStack() as stack:
-        rabbit = None
-        if setup == "rq":
-            rig = make_rig("rq")
-        elif setup == "celery-redis":
-            rig = make_rig("celery", broker_transport_options={"visibility_timeout": 10})
-        else:
-            rabbit = stack.enter_context(RabbitServer(folder, consumer_timeout=15))
-            confirming = {"confirm_publish": True}
-            rig = make_rig("celery", broker_url=rabbit.url, queue_type="quorum", broker_transport_options=confirming)
-        return Soak(rig, rabbit=rabbit, **parameters).run()
+@contextlib.contextmanager
+def set_up(name, make_rig, folder, *, visibility_timeout=10):
+    """Yields the rig, and its RabbitMQ if it has one."""
+    if name == "rq":
+        yield make_rig("rq"), None
+    elif name == "celery-redis":
+        yield make_rig("celery", broker_transport_options={"visibility_timeout": visibility_timeout}), None
+    else:
+        with skip_if_unavailable(), RabbitServer(folder, consumer_timeout=15) as rabbit:
+            settings = {"queue_type": "quorum", "broker_transport_options": {"confirm_publish": True}}
+            yield make_rig("celery", broker_url=rabbit.url, **settings), rabbit
