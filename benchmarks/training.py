@@ -16,7 +16,8 @@ def main() -> None:
         for number in range(ROUNDS):
             for task in sorted(times, reverse=bool(number % 2)):
                 job_id = rig.submit(jobs.call, "benchmarks.jobs:train", EPOCHS, task=task, max_memory="8GiB")
-                rig.job(job_id).latest_result(timeout=120)  # blocks in Redis, and so costs the job no CPU
+                while not rig.job(job_id).latest_result(timeout=4):  # blocks in Redis, and so costs the job no CPU
+                    pass
                 times[task].append(rig.result(job_id))
     ratios = sorted(one / peer for one, peer in zip(times["guarded"], times["plain"], strict=True))
     spread = f"{ratios[ROUNDS // 4]:.3f} to {ratios[-1 - ROUNDS // 4]:.3f}"

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import os
 import random
 import threading
 import time
@@ -17,6 +16,7 @@ from typing import Any, Protocol
 from jobguard import _inside
 from jobguard._model.errors import StoreUnavailable
 from jobguard._model.records import HookStatus, JobRecord
+from jobguard._model.settings import wants_notifications
 from jobguard._model.states import State
 from jobguard._model.units import format_duration
 from jobguard._process.plan import Limits, Plan, Work
@@ -83,7 +83,7 @@ class Settler:
         self._subscribed: list[str] = []
         self._swept = 0.0
         self._notifier: Any = None
-        if notifies and os.environ.get("JOBGUARD_NOTIFY", "").strip():
+        if notifies and wants_notifications():
             from jobguard._notify import Notifier  # only now, so that it costs other workers nothing
 
             self._notifier = Notifier(store)

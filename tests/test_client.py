@@ -231,3 +231,12 @@ def test_a_job_cancelled_through_rq_itself_is_seen_as_cancelled(make_rig):
     rig.job(job_id).cancel()
 
     assert rig.wait(job_id).state == "killed-by-user"
+
+
+def test_a_waiting_rq_job_is_found_by_name_behind_newer_ones(make_rig):
+    rig = make_rig("rq")
+    wanted = rig.submit(jobs.echo, task="plain")
+    for _ in range(5):
+        rig.submit(jobs.echo)
+
+    assert [record.id for record in rig.client.list_jobs(name="tests.apps.rq_jobs.plain", limit=2)] == [wanted]

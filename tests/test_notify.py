@@ -10,7 +10,6 @@ from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.util import find_spec
 
-import psutil
 import pytest
 
 from devtools.servers._ports import HOST, ReservedPort
@@ -144,7 +143,7 @@ def test_a_server_that_hangs_holds_up_no_job_and_no_other_url(make_rig, smtp, we
     assert rig.result(rig.submit(jobs.echo, 1)) == 1
     assert "ended as failed" in smtp.mail()["Subject"]
     assert "Notified URL 1" not in worker.log
-    couriers = [line for process in psutil.process_iter(["cmdline"]) if "courier" in (line := str(process.info))]
+    couriers = [line for process in worker.family() if "courier" in (line := str(process.as_dict(["cmdline"])))]
     assert couriers
     assert SECRET not in worker.log + str(couriers)
 
@@ -162,6 +161,38 @@ def test_several_notifiers_send_each_bad_ending_once_and_no_history(notify, reco
 
     assert webhook.titles == ["Job train[big] ended as oom"]
     assert "apprise" not in sys.modules
+
+
+def test_notifiers_with_different_recipients_each_send(notify, records, smtp):
+    for name in ("first", "second"):
+        notify(smtp.url.replace("to=team@", f"to={name}@"))
+
+    records.ended("a")
+
+    assert {smtp.mail(number).recipients[0] for number in (1, 2)} == {"first@example.com", "second@example.com"}
+
+
+def test_slack_gets_the_explanation_with_no_mention(notify, records, webhook, tmp_path, monkeypatch):
+    address = f"http://{HOST}:{webhook.server_port}"
+    redirect = f"from apprise.plugins.slack import NotifySlack; NotifySlack.webhook_url = {address!r}"
+    (tmp_path / "sitecustomize.py").write_text(redirect)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("https_proxy", address)  # so that nothing leaves this machine if the above stops working
+    notify("slack://T0000000/B0000000/abcdefghijklmnopqrstuvwx")
+
+    records.ended("a", "oom", "limit", "Used 9 GiB. <!channel>")
+
+    [attachment] = webhook.post()["attachments"]
+    assert attachment["title"] == "[jobguard] Job train[a] ended as oom"
+    assert "Used 9 GiB." in attachment["text"]
+    assert "<" not in attachment["text"]
+
+
+def test_a_quoted_empty_variable_counts_as_unset(make_rig):
+    rig = make_rig("rq")
+    rig.start_worker(JOBGUARD_NOTIFY='""')
+
+    assert rig.result(rig.submit(jobs.echo, 1)) == 1
 
 
 def test_the_states_can_be_chosen_and_stopping_sends_what_is_pending(notify, records, webhook):

@@ -58,6 +58,10 @@ class Settings:
         )
 
 
+def wants_notifications() -> bool:
+    return bool(unquote(os.environ.get("JOBGUARD_NOTIFY", "")))
+
+
 def check_environment() -> None:
     """Raise `ConfigError` for any `JOBGUARD_*` variable that has a bad value or a misspelt name."""
     known = (*options.NAMES, *(setting.name for setting in fields(Settings)), *_OTHER_VARIABLES)

@@ -17,7 +17,7 @@ _TERMINAL = tuple(state for state in State if state.terminal)
 _BAD = frozenset(_TERMINAL) - {State.SUCCEEDED, State.KILLED_BY_USER}
 # Only before a scheme, since a URL may hold commas and spaces of its own: ?to=a@example.com,b@example.com
 _BETWEEN_URLS = re.compile(r"[\s,]+(?=[A-Za-z0-9]+://)")
-_PASSWORDS = re.compile(r"^(\w+://[^:/@]*):[^/]*(?=@)|([?&]pass(?:word)?=)[^&]*")
+_PASSWORDS = re.compile(r"^(\w+://[^:/@]*):[^/?]*(?=@)|([?&]pass(?:word)?=)[^&]*")
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from jobguard._process.container import WORKER_LEAF, Place
 
 _PREFIX = "jobguard-job-"
 _STALE_AFTER = 10
+HOLDS_STRANGERS = "holds processes that aren't the worker's"
 
 
 class Unavailable(Exception):
@@ -39,7 +40,7 @@ def obstacle(place: Place | None, worker_pid: int) -> str | None:
     members = _members(place.path)
     ours = {worker_pid, *inspection.descendants(worker_pid)}
     if any(pid not in ours and (pid == 0 or psutil.pid_exists(pid)) for pid in members):
-        return f"{place.path} holds processes that aren't the worker's"
+        return f"{place.path} {HOLDS_STRANGERS}"
     return None
 
 

@@ -103,5 +103,6 @@ class Pages:
         return redirect(url_for("job", id=record.id), 303)
 
     def metrics(self) -> Response:
+        self._client._store.find_lost()  # a scrape may be the only reader that there is
         text = metrics.exposition(listing.census(self._client._store))
         return Response(text, content_type="text/plain; version=0.0.4; charset=utf-8")

@@ -30,6 +30,7 @@ from jobguard.rq._jobs import WAITING, Glance
 
 _THROUGH_RQ = Cancel("cancel", "Cancelled through RQ's own job.cancel(), which doesn't say by whom.")
 _SEARCH_EVERY = 2.0
+_SEARCHED_FOR_A_NAME = 1000  # the newest jobs of each queue and registry, since RQ has no index of names
 
 _known: dict[str, Redis] = {}
 _searched_at = -_SEARCH_EVERY
@@ -204,9 +205,10 @@ def _ended_unsupervised(glance: Glance) -> Stored:
 def waiting(store: Store, selection: Selection, limit: int) -> list[JobRecord]:
     records = []
     now = datetime.now(timezone.utc)
+    depth = max(limit, _SEARCHED_FOR_A_NAME) if selection.name else limit
     for client in _connections(store):
         with connection.reaching(client):
-            glances = Glance.many(client, _waiting_ids(client, selection.queue, limit))
+            glances = Glance.many(client, _waiting_ids(client, selection.queue, depth))
         glances = [
             glance
             for glance in sorted(glances, key=lambda glance: glance.created_at, reverse=True)

@@ -4,8 +4,11 @@ import shutil
 import subprocess
 
 import pytest
+import redis
+import rq
 
-from jobguard._process import gpu
+from jobguard._cli.doctor import host
+from jobguard._process import cgroup, container, gpu
 from tests.apps import jobs
 from tests.cli.support import unshared
 from tests.support.cgroups import Container
@@ -189,6 +192,39 @@ def test_rq_timeouts_that_come_first(examine, make_rig):
     assert examine(*guarded).said("timeouts", "ok")
     rig.submit(jobs.echo, enqueue={"job_timeout": 600})
     assert "(10 min, max_runtime 6 h)" in examine(*guarded, JOBGUARD_MAX_RUNTIME="6h").said("timeouts", "problem")
+
+
+def test_an_rq_timeout_is_not_called_sound_if_its_job_is_not_known(examine, make_rig):
+    make_rig("rq").submit(jobs.echo, enqueue={"job_timeout": 600, "description": "nightly"})
+
+    assert "nightly (10 min)" in examine("--import", "tests.apps.rq_jobs").said("timeouts", "note")
+
+
+def test_rq_on_a_redis_of_its_own(examine, make_rig, server):
+    other = server.url.removesuffix("/0") + "/1"
+    rq.Queue(connection=redis.Redis.from_url(other)).enqueue(jobs.echo)
+
+    assert "--rq-url" in examine("--import", "tests.apps.rq_jobs").said("timeouts", "note")
+    assert "default timeout" in examine("--rq-url", other).said("timeouts", "warning")
+
+
+def test_a_notification_url_that_would_stop_the_worker(cli):
+    result = cli("doctor", JOBGUARD_NOTIFY="nonsense://x")
+
+    assert result.returncode == 2
+    assert "JOBGUARD_NOTIFY" in result.stderr
+
+
+def test_a_v2_cgroup_that_doctor_shares_with_the_worker_is_not_called_unusable(tmp_path, monkeypatch):
+    files = {"cgroup.controllers": "memory", "cgroup.subtree_control": "", "cgroup.procs": str(os.getppid())}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(container, "locate", lambda: container.Place(str(tmp_path), str(tmp_path), 2))
+    monkeypatch.setattr(cgroup, "_delegated", lambda place: True)
+
+    [finding] = host.enforcement(None)
+
+    assert "If they are all one worker's, the kernel holds" in finding.text
 
 
 def test_nvml_that_gives_no_figures(examine, tmp_path):

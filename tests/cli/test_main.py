@@ -10,7 +10,7 @@ from tests.cli.support import JOBGUARD, is_one_line
 from tests.support.processes import clean_environment
 
 
-@pytest.mark.parametrize("command", ["ls", "why", "logs", "cancel", "run", "doctor", "watch"])
+@pytest.mark.parametrize("command", ["ls", "why", "logs", "cancel", "run", "doctor", "watch", "web"])
 def test_each_command_has_help_with_an_example(command):
     result = CliRunner().invoke(main, [command, "--help"])
 

@@ -5,6 +5,7 @@ import pytest
 
 from jobguard._model.states import Ending
 from jobguard._store import listing
+from tests.apps import jobs
 from tests.support.waiting import until
 
 
@@ -55,6 +56,18 @@ def test_silent_workers_and_unsettled_endings_show(visit, records, server):
 
     assert samples["jobguard_unresponsive_jobs",] == samples["jobguard_unsettled_endings",] == 1
     until(lambda: scrape(client)["jobguard_oldest_unsettled_seconds",] > samples["jobguard_oldest_unsettled_seconds",])
+
+
+def test_a_scrape_finds_a_lost_worker_when_nothing_else_looks(visit, celery_rig):
+    worker = celery_rig.start_worker()
+    celery_rig.submit(jobs.hold)
+    celery_rig.noted("started")
+
+    worker.kill_all()
+
+    client = visit()
+    samples = until(lambda: (found := scrape(client))["jobguard_ended_jobs_total", "aborted"] and found)
+    assert (samples["jobguard_jobs", "running"], samples["jobguard_unsettled_endings",]) == (0, 1)
 
 
 def test_a_scrape_fails_while_redis_is_down(visit, server):

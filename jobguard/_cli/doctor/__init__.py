@@ -12,7 +12,7 @@ from rich.text import Text
 from jobguard import _adapters
 from jobguard._cli.apps import is_installed
 from jobguard._cli.common import Exit, json_option, print_json, redis_option
-from jobguard._cli.doctor import host, storage, workers
+from jobguard._cli.doctor import host, storage, timeouts, workers
 from jobguard._cli.doctor.deployment import Deployment, load
 from jobguard._cli.doctor.findings import Finding, Level
 from jobguard._cli.terminal import Terminal
@@ -31,6 +31,7 @@ _STYLES = {Level.OK: "green", Level.NOTE: "cyan", Level.WARNING: "yellow", Level
 @click.option("--concurrency", "-c", metavar="N", type=click.IntRange(1), help="Jobs at once in this container.")
 @click.option("--pool", "-P", metavar="POOL", help="As given to `celery worker`.")
 @click.option("--worker-class", "-w", metavar="CLASS", help="As given to `rq worker`.")
+@click.option("--rq-url", metavar="URL", help="RQ's Redis, if that is not the one that holds the records.")
 @click.option("--strict", is_flag=True, help="Exit with 1 for a warning too.")
 @json_option
 @redis_option
@@ -40,6 +41,7 @@ def doctor(
     concurrency: int | None,
     pool: str | None,
     worker_class: str | None,
+    rq_url: str | None,
     strict: bool,
     as_json: bool,
     redis_url: str | None,
@@ -54,15 +56,15 @@ def doctor(
       jobguard doctor -A myproject --concurrency 4
       jobguard doctor --import myproject.jobs -w jobguard.rq.GuardedWorker
     """
-    if worker_class and not is_installed("rq"):
-        raise ConfigError("-w names an RQ worker class, and RQ is not installed. Install jobguard's `rq` extra.")
+    if (worker_class or rq_url) and not is_installed("rq"):
+        raise ConfigError("-w and --rq-url are for RQ, which is not installed. Install jobguard's `rq` extra.")
     configure(redis_url)
     with contextlib.redirect_stdout(sys.stderr):  # what the user's imports print would spoil the JSON
         deployment = load(app_name, modules, pool, concurrency)
-        guarded_workers = workers.is_guarded_worker(worker_class)
+        guarded_workers = timeouts.is_guarded_worker(worker_class)
     # First, since the check of the GPUs forks, and that stops OpenMP's threads.
     findings = list(workers.before_fork(deployment))
-    findings = [*_check_store(deployment, guarded_workers), *_check_host(deployment), *findings]
+    findings = [*_check_store(deployment, rq_url, guarded_workers), *_check_host(deployment), *findings]
 
     failing = (Level.PROBLEM, Level.WARNING) if strict else (Level.PROBLEM,)
     healthy = not any(finding.level in failing for finding in findings)
@@ -81,7 +83,7 @@ def _store_of(deployment: Deployment) -> Store:
     return store_of(deployment.app)
 
 
-def _check_store(deployment: Deployment, guarded_workers: bool) -> Iterator[Finding]:
+def _check_store(deployment: Deployment, rq_url: str | None, guarded_workers: bool) -> Iterator[Finding]:
     try:
         store = _store_of(deployment)
     except ConfigError as error:
@@ -93,14 +95,15 @@ def _check_store(deployment: Deployment, guarded_workers: bool) -> Iterator[Find
         yield from storage.eviction(store)
         yield from storage.settling(store)
         if is_installed("rq"):
-            yield from workers.rq_timeouts(deployment, store, guarded_workers=guarded_workers)
+            client = store_for(rq_url).redis if rq_url else store.redis
+            yield from timeouts.rq_timeouts(deployment, client, guarded_workers=guarded_workers)
     except StoreUnavailable as error:
         if reached.level == Level.OK:
             yield Finding("redis", Level.PROBLEM, f"{error} Its checks were cut short.", "Run them again.")
 
 
 def _check_host(deployment: Deployment) -> Iterator[Finding]:
-    for check in (workers.celery_timeouts, host.enforcement, host.memory, host.shared_memory, host.gpus, workers.pool):
+    for check in (timeouts.celery_timeouts, host.enforcement, host.memory, host.shared_memory, host.gpus, workers.pool):
         yield from check(deployment)
 
 

@@ -13,8 +13,9 @@ from jobguard._cli.apps import import_from_current_folder, load_app
 from jobguard._model import options
 from jobguard._model.errors import ConfigError
 from jobguard._model.options import Options
-from jobguard._model.settings import check_environment
+from jobguard._model.settings import check_environment, wants_notifications
 from jobguard._model.text import sentence
+from jobguard._notify.destinations import destinations, wanted_states
 from jobguard._process.outcome import describe
 
 
@@ -38,6 +39,9 @@ class Deployment:
 def load(app_name: str | None, modules: Sequence[str], pool: str | None, concurrency: int | None) -> Deployment:
     """Import what a worker would. Raises `ConfigError` for whatever would keep one from starting."""
     check_environment()
+    if wants_notifications():
+        wanted_states()
+        destinations()
     import_from_current_folder()
     for module in modules:
         try:

@@ -82,8 +82,7 @@ def eviction(store: Store) -> Iterator[Finding]:
 
 
 def settling(store: Store) -> Iterator[Finding]:
-    while store.sweep():  # a loss that nobody has noticed yet is an ending too
-        time.sleep(0.2)
+    store.find_lost()  # a loss that nobody has noticed yet is an ending too
     census = listing.census(store)
     # One that has only just fallen due gets the time that a live settler would need.
     deadline = time.monotonic() + _OVERDUE
