@@ -23,6 +23,10 @@ def possible_attempts(job_id, kind, victim):
     # A pool process that dies at every start must not loop, so that death ends the job with no attempt.
     if (kind, point, victim) == ("celery", "before-start", "process"):
         return [[]]
+    if victim == "process" and point == "before-finish":  # the guardian still has the job's own ending
+        return [ATTEMPTS[story]]
+    if victim == "process" and point == "after-fork":  # the job may finish before it is told
+        return [ATTEMPTS[story], ["aborted"]]
     if point in ABORTING:
         return [["aborted"]]
     if story == "retries" and point in ("after-publish", "before-report", "after-report"):  # the retry may be running

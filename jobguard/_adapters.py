@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from jobguard._store.stored import Stored
 
 # Each queue has a package of its name here, whose `_lookup` module finds its Redis. One that can be
-# searched for a waiting job, as RQ can, implements the rest of `Lookup` too.
+# searched for a waiting job, as RQ can, implements the rest of `Lookup` too, and is named in `holders`.
 _QUEUES = ("celery", "rq")
 _DEFAULT_URL = "redis://localhost:6379/0"
 
@@ -83,7 +83,7 @@ def find_redis() -> str | redis.Redis:
     for lookup in in_use:
         if (configured := lookup.configured_redis()) is not None:
             return configured
-    for lookup in reversed(in_use):
+    for lookup in reversed(in_use):  # RQ's first, since a Celery app has a broker even if nobody has set one
         if (own := lookup.own_redis()) is not None:
             return own
     return _DEFAULT_URL

@@ -48,13 +48,18 @@ class Conclusion:
     """Set if the job asked to run again: "queue" if its queue sees to that, "resend" if we must."""
     result: bytes | None = None
     """The result in the queue's own encoding, kept until the queue has it in case the worker dies first."""
+    remarks: Mapping[str, Any] | None = None
+    """What else a settler would have to know then."""
 
 
 class Runner:
     """Call `begin`, then `execute` if it says "go", then write the queue's record and call `let_go`.
 
-    Adapters override the methods at the end of the class.
+    The methods from `policy` on are there for adapters to override.
     """
+
+    tick = 1.0
+    """The longest time between two calls of `on_tick`."""
 
     def __init__(
         self,
@@ -83,11 +88,13 @@ class Runner:
 
     def begin(self, *, claimed: str | None = None, give_up: Callable[[], bool] | None = None) -> str:
         """Take the lease, waiting while Redis is away or an earlier attempt holds it. See `Lease.start`."""
-        start = functools.partial(self.lease.start, claimed=claimed)
+        start, began = functools.partial(self.lease.start, claimed=claimed), time.monotonic()
         while (answer := patiently(start, give_up) if give_up else self.patiently(start)) == "busy":
             if self.shutdown and self.shutdown.level == ShutdownFlag.COLD:
                 raise SystemExit(1)
-            time.sleep(0.05)
+            if not self.while_busy(waited := time.monotonic() - began):
+                return answer
+            time.sleep(min(1, 0.05 + waited / 20))
         if answer != "duplicate":
             self._hold()
         return answer
@@ -154,7 +161,7 @@ class Runner:
         try:
             with supervised:
                 self._connect(supervised)
-                return self._record(self.conclude(supervised.wait(self._on_news, self.on_tick)))
+                return self._record(self.conclude(supervised.wait(self._on_news, self.on_tick, self.tick)))
         except BaseException:
             self.lease.keeper.drop(self.lease)  # the guardian carries on with it
             raise
@@ -221,6 +228,7 @@ class Runner:
                 report.ending,
                 result=result if result and len(result) <= LARGEST_KEPT_RESULT else None,
                 sequel=conclusion.sequel,
+                remarks=conclusion.remarks,
                 memory_share=peak / limit if peak is not None and limit else None,
             )
         )
@@ -274,11 +282,9 @@ class Runner:
 
         while (report := link.listen(on_news)) is None:
             pass
-        ending = report.ending
-        if ending.state == State.SUCCEEDED and report.own:
-            message = "The worker's process died. The job had finished, but its result was lost with the worker."
-            ending = Ending(State.ABORTED, "worker-lost", message)
-        if self._record(Conclusion(replace(report, ending=corrected(ending)))):
+        conclusion = self.conclude_in_guardian(report)
+        report = replace(conclusion.report, ending=corrected(conclusion.report.ending))
+        if self._record(replace(conclusion, report=report)):
             self.let_go(written=False)
             if settling := self.settling():
                 Settler(self.store, settling, notifies=False).see_through(self.lease.run)
@@ -288,6 +294,14 @@ class Runner:
 
     def conclude(self, report: Report) -> Conclusion:
         return Conclusion(report)
+
+    def conclude_in_guardian(self, report: Report) -> Conclusion:
+        """The worker has died, and a settler is going to write the queue's record."""
+        return self.conclude(report)
+
+    def while_busy(self, waited: float) -> bool:
+        """Called while an earlier attempt at this id holds the lease. False gives up waiting."""
+        return True
 
     def options_with(self, declared: Mapping[str, Any]) -> Options:
         """The options, now that the job has declared its own from inside its process."""
@@ -301,7 +315,7 @@ class Runner:
         return None
 
     def on_tick(self) -> None:
-        """Called at least twice a second while the job runs. It must not block."""
+        """Called again and again while the job runs. It must not block."""
 
     def on_restored(self) -> None:
         """Called when Redis has come back without the job's record, and that has been written again."""

@@ -19,6 +19,7 @@ from jobguard._model.records import HookStatus, JobRecord
 from jobguard._model.settings import wants_notifications
 from jobguard._model.states import State
 from jobguard._model.units import format_duration
+from jobguard._process.forking import ALWAYS_FORK
 from jobguard._process.plan import Limits, Plan, Work
 from jobguard._process.supervisor import Report, Supervised
 from jobguard._store.connection import patiently, reaching
@@ -29,6 +30,7 @@ log = logging.getLogger("jobguard")
 _random = random.Random()  # our own, which leaves the application's seed alone
 
 _LOAN = 10.0
+_STOPPING = 10.0
 _AT_ONCE = 8
 _HOOKS_AT_ONCE = 4  # so that hooks which hang leave room for the queue's records
 _HOOK_TRIES = 4
@@ -93,15 +95,15 @@ class Settler:
             self._notifier.start()
         self._thread.start()
 
-    def stop(self, patience: float = 10) -> None:
-        """Take what is still due, and wait up to `patience` seconds for it. The rest is another's to take."""
+    def stop(self) -> None:
+        """Take what is still due, and wait a while for it. The rest is another's to take."""
         self._stopping.set()
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + _STOPPING
         with contextlib.suppress(StoreUnavailable):
             if self._thread.is_alive() and self._subscribed:
                 with reaching(self._store.redis):  # wakes the thread
                     self._store.redis.publish(self._subscribed[0], "")
-                self._thread.join(patience)
+                self._thread.join(_STOPPING)
             while time.monotonic() < deadline and self.take_due():
                 time.sleep(0.01)
         if self._notifier:
@@ -171,7 +173,7 @@ class Settler:
         plan = Plan(
             _StepWork(self._settling, step),
             Limits(max_runtime=timeout, grace=2),
-            start_method="always-fork",
+            start_method=ALWAYS_FORK,
             cgroups=False,
         )
         renewed = time.monotonic()

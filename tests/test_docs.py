@@ -5,7 +5,9 @@ import sys
 
 import pytest
 
+import jobguard
 from jobguard.testing import FakeAttempt
+from tests.apps import jobs
 from tests.support.processes import ROOT, script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -53,6 +55,47 @@ def test_the_halving_example_halves():
         names["train"](64)
 
     assert attempt.reports[0].info == {"batch_size": 32}
+
+
+def test_the_resume_example_resumes():
+    class Run:
+        total = 5
+
+        def __init__(self, step=0):
+            self.step = step
+
+        def advance(self):
+            self.step += 1
+            taken.append(self.step)
+
+        def save(self):
+            return str(self.step)
+
+    taken, names = [], {"__name__": "example", "start": lambda config: Run(), "load": lambda saved: Run(int(saved))}
+    exec(blocks(ROOT / "docs" / "training.md", "python")[0], names)
+
+    with FakeAttempt(stop_after=2) as first:
+        names["train"]({})
+    assert taken == [1, 2, 3]
+    with FakeAttempt(previous_progress=first.reports[-1]):
+        names["train"]({})
+
+    assert taken == [1, 2, 3, 4, 5]
+
+
+def test_the_documented_acl_user_is_enough(celery_rig):
+    rig = celery_rig
+    rig.server.client().execute_command(*blocks(ROOT / "docs" / "storage.md", "text")[0].split())
+    url = f"redis://jobguard:PASSWORD@127.0.0.1:{rig.server.port}/0"
+    worker, client = rig.start_worker(JOBGUARD_REDIS_URL=url), jobguard.Client(url)
+    job_id = rig.submit(jobs.cooperate)
+    rig.noted("started")
+
+    client.cancel(job_id)
+
+    assert rig.noted("on_end")["state"] == "killed-by-user"
+    assert [record.id for record in client.list_jobs()] == [job_id]
+    assert rig.server.client().acl_log() == [], worker.log
 
 
 def test_every_link_has_its_target():

@@ -225,6 +225,31 @@ def test_the_apps_own_redis_is_used_over_tls_a_socket_and_valkey(make_rig, tmp_p
         rig.noted("on_end")
 
 
+def test_an_rq_job_whose_start_reaches_its_own_redis_late_still_runs(make_rig, tmp_path):
+    rig = make_rig("rq")
+    stall = """
+import os, signal
+from jobguard._store.lease import Lease
+start = Lease.start
+def stalled(*args, **kwargs):
+    if not os.path.exists("stalled"):
+        open("stalled", "w").close()
+        os.kill(int(os.environ["TEST_REDIS_PID"]), signal.SIGSTOP)
+    return start(*args, **kwargs)
+Lease.start = stalled
+"""
+    (rig.folder / "stalling.py").write_text(stall)
+    with RedisServer(tmp_path) as records:
+        worker = rig.start_worker("-c", "stalling", JOBGUARD_REDIS_URL=records.url, TEST_REDIS_PID=records.pid)
+        job_id = rig.submit(jobs.count, "once")
+        try:
+            worker.logged("Waiting for Redis")
+        finally:
+            os.kill(records.pid, signal.SIGCONT)
+
+        assert (rig.result(job_id), rig.lines("ran")) == ("once", ["once"])
+
+
 def test_with_records_in_a_redis_of_their_own_rq_jobs_stay_queued_while_it_is_away(make_rig, tmp_path):
     rig = make_rig("rq")
     with RedisServer(tmp_path, persistent=True) as records:

@@ -158,3 +158,35 @@ def test_celerys_reject_stands_whatever_caused_it(make_rig):
     record = rig.wait(rig.submit(jobs.reject_for_memory))
 
     assert [attempt.reason for attempt in record.attempts] == ["rejected", None]
+
+
+def test_an_id_that_is_enqueued_again_while_it_runs_holds_up_one_worker_and_runs_afterwards(make_rig):
+    rig = make_rig("rq")
+    rig.start_worker()
+    rig.submit(jobs.hold, job_id="reused")
+    rig.noted("started")
+    waiting = rig.start_worker()
+    rig.submit(jobs.count, "second", job_id="reused")
+    waiting.logged("This worker waits for its end")
+
+    rig.connection.set(rig.queue.intermediate_queue.get_first_seen_key("reused"), 1)  # so RQ's clean-up finds it
+    rig.connection.delete(rig.queue.registry_cleaning_key)
+    rig.start_worker()
+    assert rig.result(rig.submit(jobs.count, "other")) == "other"
+    waiting.signal(signal.SIGTERM)
+    waiting.wait()
+    rig.programs[-1].logged("This worker waits for its end")
+    rig.release()
+
+    until(lambda: rig.lines("ran") == ["other", "second"])
+
+
+def test_a_retrying_decorator_outside_the_guard_leaves_the_job_s_own_failure(make_rig):
+    rig = make_rig("rq-stock")
+    worker = rig.start_worker()
+
+    job_id = rig.submit(jobs.fail, task="tried_twice")
+
+    assert "ValueError: bad batch" in rig.failure(job_id)
+    assert (rig.wait(job_id).state, len(rig.lines("started"))) == ("failed", 1)
+    assert "Put @guard outermost" in worker.log

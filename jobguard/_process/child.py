@@ -22,7 +22,7 @@ from typing import NoReturn
 
 from jobguard import _inside, _page
 from jobguard._model.errors import ConfigError, StopRequested
-from jobguard._process import forking, gpu, linux, outcome
+from jobguard._process import forking, gpu_report, linux, outcome
 from jobguard._process.channel import Channel
 from jobguard._process.plan import Work, needs_answer
 
@@ -97,7 +97,7 @@ def _hear(channel: Channel) -> dict[str, bool]:
 
 
 def _reset_signals() -> None:
-    for signum in signal.valid_signals():
+    for signum in linux.SIGNALS:
         if signum not in (signal.SIGPIPE, signal.SIGXFSZ) and signal.getsignal(signum) not in (None, 0):
             signal.signal(signum, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -159,7 +159,7 @@ def _perform(work: Work, start: Start, wiring: Wiring, page: mmap.mmap, channel:
                         _spawn(work, start, wiring)
             channel.close()
             if reports_gpu:
-                gpu.start_reporting(page)
+                gpu_report.start_reporting(page)
             value = work.run()
         finally:
             if os.getpid() == pid:
@@ -167,12 +167,12 @@ def _perform(work: Work, start: Start, wiring: Wiring, page: mmap.mmap, channel:
     except BaseException as raised:
         error = raised
     if os.getpid() != pid:  # the job forked, and its child has run on to here
-        _flush()
+        forking.flush_streams()
         code = error.code if isinstance(error, SystemExit) else error and 1
         os._exit(code if isinstance(code, int) else int(code is not None))
     page[_page.DONE] = 1
     outcome.deliver(work, value, error, told=bool(page[_page.STOP]), file=wiring.outcome, page=page)
-    _flush()
+    forking.flush_streams()
     page[_page.DELIVERED] = 1
     _tidy()
     os._exit(0)
@@ -225,12 +225,6 @@ def _hold_sigterm_across_forks(in_child: Callable[[], None]) -> None:
     os.register_at_fork(before=hold, after_in_parent=release, after_in_child=release)
 
 
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        with contextlib.suppress(Exception):
-            stream.flush()  # type: ignore[union-attr]
-
-
 def _tidy() -> None:
     """End as a `multiprocessing` child does. The guardian cuts this short if it takes long."""
     with contextlib.suppress(BaseException):
@@ -242,4 +236,4 @@ def _tidy() -> None:
     with contextlib.suppress(BaseException):
         for handler in logging.getLogger().handlers:
             handler.flush()
-    _flush()
+    forking.flush_streams()

@@ -13,10 +13,12 @@ from functools import lru_cache
 from typing import Any
 
 from jobguard._model.errors import ConfigError
-from jobguard._process import linux
+from jobguard._process import inspection, linux
+
+ALWAYS_FORK = "always-fork"
+"""A start method for work of our own, which touches no GPU and can't be pickled."""
 
 _OMP_PAUSE_SOFT = 1
-_PF_FORKNOEXEC = 0x40
 _PROBE_SECONDS = 0.5
 _parents_own: list[object] = []  # kept from the collector, whose finalizers would close the worker's things
 _cuda_before_a_fork = False
@@ -54,11 +56,8 @@ def _pause_openmp() -> None:
 
 def _openmp_came_through_a_fork() -> bool:
     """True in a stock RQ worker's work horse, if the worker had loaded torch but not jobguard."""
-    try:
-        flags = int(linux.read("/proc/self/stat").rpartition(")")[2].split()[6])
-    except (OSError, IndexError, ValueError):
-        return False
-    return bool(flags & _PF_FORKNOEXEC and _openmp_paths("self") & _openmp_paths(os.getppid()))
+    identity = inspection.identity(os.getpid())
+    return bool(identity and identity.forked and _openmp_paths("self") & _openmp_paths(os.getppid()))
 
 
 _pausing_may_hang = _openmp_came_through_a_fork()
@@ -127,11 +126,11 @@ def openmp_is_loaded() -> bool:
     return bool(_openmp_copies(len(sys.modules)))
 
 
-def before_fork() -> None:
+def flush_streams() -> None:
+    """Before a fork, or the child would print their contents again; and before `os._exit`, which drops them."""
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        with contextlib.suppress(AttributeError, OSError, ValueError):
-            stream.flush()  # type: ignore[union-attr]  # or the job would print it again
-    _before_any_fork()
+        with contextlib.suppress(Exception):
+            stream.flush()  # type: ignore[union-attr]
 
 
 def after_fork(*, keep_seeds: bool) -> None:

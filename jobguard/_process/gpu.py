@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import json
 import math
 import mmap
 import os
 import signal
-import sys
-import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 import psutil
@@ -152,12 +150,13 @@ class GpuWatch:
             faults.append("NVML lists no process of the job, though its framework holds GPU memory")
         self._nvml_use, self._nvml_faults = use, faults
 
-    def wait_for_release(self) -> bool:
+    def wait_for_release(self, meanwhile: Callable[[], object]) -> bool:
         """Wait, within bounds, until the driver has freed what the ended job held. False if it hasn't."""
         deadline, still_listed = time.monotonic() + _RELEASE_WAIT, False
         if self._holders and self.channel:
             self.channel.send()
         while self._holders and self.channel and not self.channel.closed:
+            meanwhile()
             if time.monotonic() > deadline:
                 return not still_listed  # an NVML that hangs has said nothing either way
             for survey in self.channel.receive(0.25)[-1:]:
@@ -173,20 +172,3 @@ class GpuWatch:
             while self._probe in self._tree.helpers and time.monotonic() < deadline:
                 time.sleep(0.001)
                 self._tree.reap()
-
-
-def start_reporting(page: mmap.mmap) -> None:
-    """In the job's process: keep the page supplied with PyTorch's own figures, for when NVML has none."""
-
-    def report() -> None:
-        while True:
-            time.sleep(0.5)
-            with contextlib.suppress(Exception):  # torch may be absent, or half imported
-                cuda = sys.modules["torch"].cuda
-                if cuda.is_initialized():
-                    held = {f"cuda:{index}": cuda.memory_reserved(index) for index in range(cuda.device_count())}
-                    largest = sorted(held.items(), key=lambda item: -item[1])[:8]
-                    use = {device: size for device, size in largest if size}
-                    _page.write(page, _page.GPU_REPORT, json.dumps(use).encode() if use else b"")
-
-    threading.Thread(target=report, name="jobguard-gpu", daemon=True).start()

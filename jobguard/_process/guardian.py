@@ -142,7 +142,7 @@ class _Guardian:
         try:
             while not self._turn():
                 self._sleep()
-            if self.gpu and not self.gpu.wait_for_release():
+            if self.gpu and not self.gpu.wait_for_release(self._check_orphaned):
                 self.witness.warn("The driver had not freed the job's GPU memory 10 s after the job's end.")
             self._drain()
             report = self.witness.report()
@@ -157,12 +157,14 @@ class _Guardian:
 
     def _drain(self) -> None:
         """A command's reader may be slow, and is waited for until someone wants us to stop."""
-        patience = 1 if self.is_command and self.stopper.cause else 5
-        while self.is_command and not self.stopper.cause and not self.output.flush(_TICK):
-            if any("stop" in message for message in self.runner.receive()) or self.runner.closed:
-                patience = 0
+        for_its_reader = self.is_command and not self.stopper.cause
+        deadline = time.monotonic() + (math.inf if for_its_reader else 1 if self.is_command else 5)
+        while not self.output.flush(_TICK) and time.monotonic() < deadline:
+            told = any("stop" in message for message in self.runner.receive())
+            self._check_orphaned()
+            if for_its_reader and (told or self.orphaned):
                 break
-        self.output.drain(patience)
+        self.output.drain()
 
     def _sleep(self) -> None:
         now, limits = time.monotonic(), self.limits
@@ -198,8 +200,9 @@ class _Guardian:
             self._check_worker()
             self._check_time(now)
             self._check_gpu(now)
-        else:
+        else:  # cleaning up can take longer than a lease lasts with no heartbeat
             self.runner.receive()
+            self._check_orphaned()
         self._pass_on_declaration()
         if self.stopper.advance(now):
             return True
@@ -245,8 +248,12 @@ class _Guardian:
             self.stopper.ask(cause or WORKER_DIED, self.limits.grace)
         if cause and self.plan.shutdown and self.plan.shutdown.level == ShutdownFlag.COLD:
             self.stopper.ask(cause, min(self.limits.grace, ShutdownFlag.COLD_GRACE))
-        elif cause and self.limits.on_shutdown in ("stop", "auto" if self.page[_page.COOPERATIVE] else ""):
+        elif cause and self._stops_on_shutdown():
             self.stopper.ask(cause, self.limits.grace)
+
+    def _stops_on_shutdown(self) -> bool:
+        wanted = self.limits.on_shutdown
+        return wanted == "stop" or (wanted == "auto" and bool(self.page[_page.COOPERATIVE]))
 
     def _check_orphaned(self) -> bool:
         """True just once, when the worker is found dead. Its socket alone can't tell: a sibling may hold it."""

@@ -10,6 +10,8 @@ import sys
 
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 4, 15, 36
 
+SIGNALS = tuple(map(int, signal.valid_signals()))  # which takes 0.1 ms to ask
+
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
 

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import mmap
 import os
-import signal
 import time
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,16 +16,14 @@ from jobguard._model.text import one_line
 from jobguard._model.units import format_size
 from jobguard._process import cgroup, container, inspection
 from jobguard._process.memory import Curve, Meter, Reading
+from jobguard._process.oom_kills import OomKills
 from jobguard._process.plan import Limits, Plan
 from jobguard._process.tree import Tree
-from jobguard._process.verdict import OomKill, victim_text
+from jobguard._process.verdict import kernel_kill_text, victim_text
 
 _FASTEST_GROWTH = 8e9  # bytes a second
 _SHORTEST, _LONGEST = 0.005, 0.9
 _FIRST_SAMPLE = 0.02  # a job that is over by then gives its own figure
-_NEIGHBOURS_TURN = 1.2
-_MOMENT = 0.1
-_SHELL_SIZE = 2 << 20  # a shell that ends with its pipeline is not taken for the victim
 _CGROUP_AGE = 0.1  # joining a cgroup can take 20 ms, which a job with no limit is spared until it lasts
 
 
@@ -35,16 +31,6 @@ _CGROUP_AGE = 0.1  # joining a cgroup can take 20 ms, which a job with no limit 
 class Breach:
     cause: Ending
     kill: bool
-
-
-@dataclass(frozen=True)
-class _CountedKill:
-    """An OOM kill somewhere in the container or on the host, just as the job's own process may have died."""
-
-    number: int
-    seen_at: float
-    root: ProcessUse | None
-    root_was_dying: bool
 
 
 class MemoryWatch:
@@ -64,14 +50,8 @@ class MemoryWatch:
         self._kernel_enforces = False
         self._soft_passed = False
         self._container_use: int | None = None
-        self._counter = container.OomCounter(place)
-        self._kills = self._counter.read()
-        self._mapped: dict[int, int] = {}
-        self._vanished: tuple[float, range, ProcessUse | None] | None = None
+        self._oom_kills = OomKills(tree, place)
         self._struck = False
-        self._last_kill_at = -math.inf
-        self._unexplained: list[_CountedKill] = []
-        self._suspected: tuple[float, ProcessUse | None, bool] | None = None
 
     @cached_property
     def _ceiling(self) -> container.Ceiling | None:
@@ -129,9 +109,10 @@ class MemoryWatch:
         shrunk = reading.total < before.total or not before.by_pid.keys() <= reading.by_pid.keys()
         if shrunk and (breach := self._kernel_kill(time.monotonic())):
             return breach
-        self._reading, self._mapped = reading, self._meter.mapped()
+        self._reading = reading
         self.curve.add(age, reading.total)
         self._name_largest(now)
+        self._oom_kills.note_sizes(self._meter.mapped(), self._largest)
 
         headroom = [threshold - reading.total] if threshold else []
         margin = self._container_margin()
@@ -203,66 +184,15 @@ class MemoryWatch:
     def _kernel_kill(self, now: float) -> Breach | None:
         if self._cgroup:
             return self._certain_kill(now, self._cgroup) if self._cgroup.oom_kills() else None
-        kills = self._counter.read()
-        if kills is not None and self._kills is not None and kills > self._kills:
-            self._last_kill_at = now
-            self._look_for_victims(now, range(self._kills + 1, kills + 1)[-8:])
-        self._kills = kills
-        if self._unexplained and self._root_was_killed():
-            for kill in self._unexplained:
-                if (kill.root_was_dying or now - kill.seen_at < _MOMENT) and self._counter.claim(kill.number):
-                    self._suspected = now, kill.root, True
-                    break
-            self._unexplained = []
-        if self._vanished and (now - self._vanished[0] > _NEIGHBOURS_TURN or self._tree.status is not None):
-            self._claim_for_vanished()
+        self._oom_kills.look(now)
         return None
 
-    def _look_for_victims(self, now: float, numbers: range) -> None:
-        """The kernel counts a kill as it sends the signal, so a process that ends later was not the victim."""
-        root = self._tree.root
-        fates = {pid: inspection.was_killed(pid) for pid in {root, *self._mapped}}
-        root_was_dying = fates.pop(root) is not False
-        # Of one that has been reaped we know only its size, and the kernel goes for the largest.
-        large = max(self._mapped.values(), default=0) // 2
-        victims = [pid for pid, killed in fates.items() if killed or (killed is None and self._mapped[pid] >= large)]
-        unexplained = [_CountedKill(number, now, self._victim([root]), root_was_dying) for number in numbers]
-        self._unexplained = [*self._unexplained, *unexplained][-8:]
-        # A killed root takes its children's pipes along, so it is the better explanation.
-        if victims and not self._root_was_killed():
-            self._vanished = now, numbers, self._victim(victims)
-            if any(fates[pid] for pid in victims):
-                self._claim_for_vanished()
-
-    def _claim_for_vanished(self) -> None:
-        """A process that is merely gone may have ended by itself, so the job beside us gets to claim first."""
-        if self._vanished and any(map(self._counter.claim, self._vanished[1])):
-            self._suspected = self._vanished[0], self._vanished[2], False
-        self._vanished = None
-
-    def _root_was_killed(self) -> bool:
-        status = self._tree.status
-        if status is None:
-            return bool(inspection.was_killed(self._tree.root))
-        return os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGKILL
-
-    def _victim(self, pids: list[int]) -> ProcessUse | None:
-        return next((process for process in self._largest if process.pid in pids), None)
-
-    def _is_victim(self, process: ProcessUse) -> bool:
-        """A victim that grew between two samples was not the largest in the last, or not in it at all."""
-        if process.pid == self._tree.root:
-            return self._root_was_killed()
-        killed = inspection.was_killed(process.pid)
-        return process.memory > _SHELL_SIZE if killed is None else killed
-
     def _certain_kill(self, now: float, group: cgroup.JobCgroup) -> Breach:
-        victim = next(filter(self._is_victim, self._largest), None)
+        victim = self._oom_kills.certain_victim()
         if self._kernel_enforces and self.limits.max_memory and group.hit_own_limit():
             self.curve.add(now - self._started, self.limits.max_memory)
             return Breach(self._over_limit("Reached", victim), kill=True)
-        limit = f" (limit {format_size(self._ceiling.limit)})" if self._ceiling else ""
-        message = f"The kernel killed {victim_text(victim)} because the machine or container{limit} ran out of memory."
+        message = f"{kernel_kill_text(victim, self._ceiling.limit if self._ceiling else None)}."
         return Breach(Ending(State.OOM, "kernel", message), kill=True)
 
     def note_final(self, anonymous: int | None) -> None:
@@ -273,13 +203,9 @@ class MemoryWatch:
                 self.curve.add(time.monotonic() - self._started, own)
 
     def facts(self, ended: float) -> dict[str, Any]:
-        kill = None
-        if self._suspected and self._counter.scope:
-            when, victim, of_root = self._suspected
-            kill = OomKill(self._counter.scope, victim, of_root, ended - when)
         return {
-            "oom_kill": kill,
-            "oom_ruled_out": bool(self._cgroup or (self._counter.scope and ended - self._last_kill_at > _MOMENT * 10)),
+            "oom_kill": self._oom_kills.suspected(ended),
+            "oom_ruled_out": bool(self._cgroup) or self._oom_kills.ruled_out(ended),
             "container_limit": self._ceiling and self._ceiling.limit,
         }
 

@@ -129,9 +129,8 @@ class Output:
             pump.join(max(0, deadline - time.monotonic()))
         return not any(pump.is_alive() for pump in pumps)
 
-    def drain(self, patience: float) -> None:
-        """The last flush. What a blocked log doesn't take still reaches the tail."""
-        self.flush(patience)
+    def drain(self) -> None:
+        """After the last flush, take into the tail what a blocked log has left in the pipes."""
         for stream in self._streams:
             if stream.pump and stream.pump.is_alive():
                 with contextlib.suppress(OSError):

@@ -46,8 +46,8 @@ class Report:
 class Link:
     """A line to a guardian. The worker holds one, and so does its successor inside the guardian."""
 
-    def __init__(self, channel: Channel, label: str) -> None:
-        self._channel, self._label = channel, label
+    def __init__(self, channel: Channel, label: str, outcome_file: int) -> None:
+        self._channel, self._label, self._outcome_file = channel, label, outcome_file
         self._heard: dict[str, Any] = {}
 
     def stop(self, cause: Ending, grace: float | None = None, *, signum: int = signal.SIGTERM) -> None:
@@ -61,17 +61,25 @@ class Link:
         """Answer a job that has declared its options."""
         self._channel.send(limits=limits, spawn=spawn)
 
-    def listen(self, on_news: Callable[[Message], None]) -> Report | None:
+    def listen(self, on_news: Callable[[Message], None], timeout: float = TICK) -> Report | None:
         """Pass on the news of the next moment. Returns the report once it has come."""
-        for message in self._channel.receive(TICK):
+        for message in self._channel.receive(timeout):
             news = message.get("report", message)
             for warning in news.pop("warnings", ()):
                 log.warning("Job %s: %s", self._label, warning)
             if "report" in message:
-                return Report(**{**news, "ending": Ending(**news["ending"])})
+                return self._with_outcome(Report(**{**news, "ending": Ending(**news["ending"])}))
             self._heard.update(message)
             on_news(message)
         return None
+
+    def _with_outcome(self, report: Report) -> Report:
+        if not report.delivered:
+            return report
+        try:
+            return replace(report, outcome=outcome.collect(self._outcome_file, with_value=report.own))
+        except Exception as error:
+            return report.as_bad_result(error, "can't be read in the worker") if report.own else report
 
 
 # A guardian must not inherit the descriptors of the attempts that other threads are running.
@@ -100,15 +108,14 @@ class Supervised(Link):
         self._place = container.locate()
         # The `random` module reseeds itself at a fork.
         random_state = random.getstate() if getattr(plan.work, "keeps_process_state", False) else None
-        follow = None if successor is None else lambda channel: successor(Link(channel, label))
+        follow = None if successor is None else lambda channel: successor(Link(channel, label, self._outcome_file))
         runner_pid = os.getpid()
-        forking.before_fork()
+        forking.flush_streams()
         linux.fill_standard_descriptors()
         with _forking:
             ours, theirs = Channel.pair()
-            super().__init__(ours, label)
-            self._outcome_file = _page.scratch_file("jobguard-outcome")
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            super().__init__(ours, label, _page.scratch_file("jobguard-outcome"))
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, linux.SIGNALS)
             try:
                 self._guardian: int | None = os.fork()
                 if self._guardian == 0:
@@ -160,12 +167,13 @@ class Supervised(Link):
         self,
         on_news: Callable[[Message], None] = lambda news: None,
         on_tick: Callable[[], None] = lambda: None,
+        tick: float = TICK,
     ) -> Report:
         while True:
             gone = self._guardian_is_gone()  # asked first, so that its last words are still read
-            if report := self.listen(on_news):
+            if report := self.listen(on_news, tick):
                 self._reported = True
-                return self._with_outcome(report)
+                return report
             if gone or self._channel.closed:
                 return self._after_guardian()
             with contextlib.suppress(RuntimeError):  # it couldn't start a thread, which is not worth the job
@@ -179,14 +187,6 @@ class Supervised(Link):
             )
         except ChildProcessError:
             return True
-
-    def _with_outcome(self, report: Report) -> Report:
-        if not report.delivered:
-            return report
-        try:
-            return replace(report, outcome=outcome.collect(self._outcome_file, with_value=report.own))
-        except Exception as error:
-            return report.as_bad_result(error, "can't be read in the worker") if report.own else report
 
     def _after_guardian(self) -> Report:
         pid, self._guardian = self._guardian, None

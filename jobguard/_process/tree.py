@@ -83,13 +83,13 @@ def _alive(process: psutil.Process) -> bool:
         return False
 
 
-def kill_strays(token: str, session: int, patience: float = 10) -> None:
+def kill_strays(token: str, session: int) -> None:
     """End the processes of a job whose guardian has been killed, and which are now nobody's descendants.
 
     They are known by the guardian's session, by the job's page in their memory, or by its address in
     their environment. `session` must not have been reaped yet, so that its id can't have been reused.
     """
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + 10
     strays: set[psutil.Process] = set()
     while time.monotonic() < deadline:
         for process in psutil.process_iter():

@@ -85,6 +85,11 @@ def victim_text(victim: ProcessUse | None) -> str:
     return f"{victim.name} (pid {victim.pid}, {format_size(victim.memory)})" if victim else "a process of the job"
 
 
+def kernel_kill_text(victim: ProcessUse | None, container_limit: int | None) -> str:
+    limit = f" (limit {format_size(container_limit)})" if container_limit else ""
+    return f"The kernel killed {victim_text(victim)} because the machine or container{limit} ran out of memory"
+
+
 def judge(facts: Facts) -> Verdict:
     summary, cause = facts.summary, facts.cause
     # A kill for memory stands even if the job hid it. Any other cause has to have come in time.
@@ -180,13 +185,11 @@ def _with_kernel_oom(verdict: Verdict, facts: Facts) -> Verdict:
     kill = facts.oom_kill
     if kill is None:
         return verdict
-    who = victim_text(kill.victim)
-    limit = f" (limit {format_size(facts.container_limit)})" if facts.container_limit else ""
     grounds = f"the {kill.scope}'s count of OOM kills rose as it died"
     # The host's count covers strangers too, so it needs the SIGKILL of the job's own process beside it.
     convincing = kill.of_root or (kill.scope == "container" and kill.seconds_before_end < 30)
     if verdict.ending.state not in (State.SUCCEEDED, State.OOM) and convincing:
-        message = f"The kernel killed {who} because the machine or container{limit} ran out of memory: {grounds}."
+        message = f"{kernel_kill_text(kill.victim, facts.container_limit)}: {grounds}."
         return Verdict(Ending(State.OOM, "kernel", message), PROBABLE)
-    warning = f"The kernel may have killed {who} for lack of memory: {grounds}."
+    warning = f"The kernel may have killed {victim_text(kill.victim)} for lack of memory: {grounds}."
     return Verdict(verdict.ending, verdict.certainty, warning, verdict.own)

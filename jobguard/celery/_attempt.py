@@ -22,7 +22,7 @@ from jobguard._runner import Conclusion, Runner
 from jobguard._store.connection import is_outage
 from jobguard._store.requests import Delivery, Follows, Job
 from jobguard._store.store import new_token
-from jobguard.celery import _envelope, _lookup, _options, _settling, _work
+from jobguard.celery import _envelope, _lookup, _options, _publishing, _settling, _work
 from jobguard.celery._envelope import Envelope
 from jobguard.celery._publishing import RunningHere
 
@@ -70,6 +70,7 @@ class TaskRunner(Runner):
         remarks = report.outcome.remarks
         self.request.children.extend(_work.children_from(remarks, self.task.app))
         self.request.update(dict.fromkeys(remarks.get("cleared", ())))
+        _publishing.send_as_sequels_of(Follows(self.lease.run, self.stored.attempts))
         return self._hand_to_celery(report)
 
     def _plan(self, call: Callable[[], object]) -> Plan:
@@ -84,6 +85,11 @@ class TaskRunner(Runner):
         return Plan(work, deadlines=deadlines, worker_pid=self.claim.get("worker_pid", os.getpid()))
 
     def conclude(self, report: Report) -> Conclusion:
+        cleared = [name for name in report.outcome.remarks.get("cleared") or () if getattr(self.request, name)]
+        remarks = {"attempt": self.stored.attempts, "cleared": cleared} if cleared else None
+        return replace(self._read(report), remarks=remarks)
+
+    def _read(self, report: Report) -> Conclusion:
         outcome = report.outcome
         error = outcome.error
 
@@ -148,6 +154,7 @@ class TaskRunner(Runner):
         raise error
 
     def after_celery(self, state: str | None) -> None:
+        _publishing.send_as_sequels_of(None)
         if self.written and state == states.FAILURE and self.stored.state == State.SUCCEEDED:
             text = "The job succeeded, but Celery then failed to send its callbacks, and recorded FAILURE."
             self.patiently(lambda: self.store.warn(self.lease.run, text))

@@ -27,10 +27,19 @@ def scope_of(task_name: str) -> str:
     return f"celery:{task_name}"
 
 
-def task_fields(message: Any) -> dict[str, Any]:
+def key_from(text: str, body: bytes = b"") -> str:
+    """A delivery key that anyone who sends the same thing arrives at."""
+    return hashlib.sha256(text.encode() + body).hexdigest()[:24]
+
+
+def fields_of(headers: dict[str, Any], body: Any) -> dict[str, Any]:
     """Where the id and the times are: the headers, or in Celery's first protocol the body."""
-    fields: dict[str, Any] = message.headers if "task" in message.headers else message.payload
-    return fields
+    return headers if "task" in headers else body
+
+
+def task_fields(message: Any) -> dict[str, Any]:
+    """The same for a received message, whose body is decoded only if it has to be."""
+    return fields_of(message.headers, None) or dict(message.payload)
 
 
 @dataclass(frozen=True)
@@ -70,7 +79,7 @@ class Envelope:
         key = self.headers.get(KEY)
         if not key:  # its sender doesn't know that the task is guarded
             marks = [self.headers.get(name) for name in ("retries", "replaced_task_nesting", "origin", "eta")]
-            key = hashlib.sha256(repr(marks).encode() + self.body).hexdigest()[:24]
+            key = key_from(repr(marks), self.body)
         run, _, number = str(self.headers.get(FOLLOWS) or "").partition(":")
         return Delivery(str(key), Follows(run, int(number)) if number.isdigit() else None, self.encode())
 

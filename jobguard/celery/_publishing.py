@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import threading
 import time
 from dataclasses import dataclass
 from datetime import datetime, timezone
@@ -39,15 +40,20 @@ class RunningHere:
 
 
 running: RunningHere | None = None
+_after = threading.local()
+
+
+def send_as_sequels_of(attempt: Follows | None) -> None:
+    """What this thread sends from now on follows from that attempt's ending, as a chain's next step does.
+
+    A settler sends it again if the worker dies meanwhile. Both copies get one key, so that only one runs.
+    """
+    _after.attempt = attempt
 
 
 def seconds_until(moment: Any) -> float:
     """For the times in a message, which are ISO 8601."""
     return float((maybe_make_aware(maybe_iso8601(moment)) - datetime.now(timezone.utc)).total_seconds())
-
-
-def _fields(headers: dict[str, Any], body: Any) -> dict[str, Any]:
-    return headers if "id" in headers else body
 
 
 def _stamp(sender: str, headers: dict[str, Any], body: Any, **_: Any) -> None:
@@ -57,21 +63,22 @@ def _stamp(sender: str, headers: dict[str, Any], body: Any, **_: Any) -> None:
     for name in (*_envelope.NOT_PASSED_ON, _envelope.KEY, _envelope.FOLLOWS):
         headers.pop(name, None)
     if sender in apps_by_task:
-        headers[_envelope.KEY] = new_token()
-        if running and running.job_id == _fields(headers, body)["id"]:
+        job_id, after = _envelope.fields_of(headers, body)["id"], getattr(_after, "attempt", None)
+        headers[_envelope.KEY] = _envelope.key_from(f"{after.run}:{after.number}:{job_id}") if after else new_token()
+        if running and running.job_id == job_id:
             headers[_envelope.FOLLOWS] = f"{running.attempt.run}:{running.attempt.number}"
 
 
 def _note(sender: str, headers: dict[str, Any], body: Any, routing_key: str | None = None, **_: Any) -> None:
     if sender not in apps_by_task:
         return
+    fields = _envelope.fields_of(headers, body)
     if running and _envelope.FOLLOWS in headers:
-        is_retry = (_fields(headers, body).get("retries") or 0) > running.retries
+        is_retry = (fields.get("retries") or 0) > running.retries
         running.continued = "retry" if is_retry else "replacement"
         return
     if time.monotonic() - _failed_at.get(sender, -_REST) < _REST:
         return
-    fields = _fields(headers, body)
     expires_in = seconds_until(fields["expires"]) + _EXPIRY_MARGIN if fields.get("expires") else None
     try:
         job = Job(str(fields["id"]), sender, routing_key, _envelope.scope_of(sender))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -26,8 +25,7 @@ log = logging.getLogger("jobguard")
 
 
 def _stores_errors(task: Any, request: Any) -> bool:
-    ignored = vars(request).get("ignore_result")
-    return bool(not (task.ignore_result if ignored is None else ignored) or task.store_errors_even_if_ignored)
+    return not _work.ignores_result(task, request) or bool(task.store_errors_even_if_ignored)
 
 
 def _send_event(task: Any, request: Any, kind: str, **fields: Any) -> None:
@@ -79,7 +77,10 @@ class CelerySettling:
             return
         else:
             request = Context(id=stored.id, args=(), kwargs={}, delivery_info={})
+        if (remarks := stored.json("remarks")) and remarks["attempt"] == stored.attempts:
+            request.update(dict.fromkeys(remarks["cleared"]))
         task.request_stack.push(request)
+        _publishing.send_as_sequels_of(Follows(stored.run, stored.attempts))
         if is_revoked:
             revoke(task, request, stored)
         elif stored.state == State.QUEUED:
@@ -144,7 +145,7 @@ class CelerySettling:
             self._store.abandon(stored.id, Ending(State.ABORTED, "worker-lost", text))
             return
         # The key is the same however often this step is repeated, so that only one copy runs.
-        key = hashlib.sha256(f"{stored.fields['delivery']}:{stored.attempts}".encode()).hexdigest()[:24]
+        key = _envelope.key_from(f"{stored.fields['delivery']}:{stored.attempts}")
         envelope = Envelope.decode(step.message).following(Follows(stored.run, stored.attempts), key)
         with _envelope.confirming_connection(self._app) as connection:
             envelope.publish(connection.Producer())

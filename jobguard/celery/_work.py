@@ -30,12 +30,13 @@ def result_serializer(task: Any) -> str:
     return str(getattr(task.backend, "serializer", None) or task.app.conf.result_serializer)
 
 
+def ignores_result(task: Any, request: Any) -> bool:
+    for_this_job = vars(request).get("ignore_result")
+    return bool(task.ignore_result if for_this_job is None else for_this_job)
+
+
 def needs_result(task: Any, request: Any) -> bool:
-    ignored = vars(request).get("ignore_result")
-    stored = (
-        not (task.ignore_result if ignored is None else ignored)
-        and type(task.app.backend).__name__ != "DisabledBackend"
-    )
+    stored = not ignores_result(task, request) and type(task.app.backend).__name__ != "DisabledBackend"
     return bool(stored or request.callbacks or request.chain or request.chord)
 
 

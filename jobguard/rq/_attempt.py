@@ -27,14 +27,16 @@ from jobguard._model.text import one_line
 from jobguard._model.units import format_duration
 from jobguard._process.guardian import WORKER_DIED
 from jobguard._process.plan import Deadline, Plan, ShutdownFlag
-from jobguard._process.supervisor import Report
+from jobguard._process.supervisor import TICK, Report
 from jobguard._runner import Conclusion, Runner
 from jobguard._store import requests
 from jobguard._store.requests import Cancel, Delivery, Follows, Policy
 from jobguard._store.store import store_for
-from jobguard.rq import _jobs, _lookup
+from jobguard.rq import _connections, _jobs
 from jobguard.rq._settling import RqSettling
 from jobguard.rq._work import JobWork
+
+log = logging.getLogger("jobguard")
 
 _HORSE_GRACE = 50  # a stock worker kills its horse 60 s after the timeout
 _JUST_NOW = 5
@@ -68,7 +70,7 @@ class JobRunner(Runner):
             name = (job.description or "?").partition("(")[0]
         is_held = _jobs.is_in_canceled_registry(job.connection, job.origin, job.id)
         super().__init__(
-            _lookup.store_of(job.connection),
+            _connections.store_of(job.connection),
             requests.Job(job.id, one_line(name, 200), job.origin, _jobs.scope_of(job.origin)),
             Delivery(_jobs.delivery_key(job), held=utcformat(job.created_at) if is_held else None),
             resolved,
@@ -77,9 +79,12 @@ class JobRunner(Runner):
         self.answer: str | None = None
         self.report: Report | None = None
         self.executed = False
-        self._next_look = time.monotonic() + (0.5 if self.stock else worker.job_monitoring_interval)
+        self._next_look = time.monotonic() + (TICK if self.stock else worker.job_monitoring_interval)
         self._looking: threading.Thread | None = None
         self._worker_gone = False
+        self._said_busy = False
+        if self.stock:
+            self.tick = TICK
 
     def _resolve(self, declared: Layer) -> Options:
         return options.resolve(options.environment_layer(), declared, self._overrides)
@@ -96,11 +101,14 @@ class JobRunner(Runner):
     def run(self, call: Callable[[], object] | None) -> object:
         """Supervise the job, and return or raise what makes RQ's worker record the true ending."""
         signal.alarm(0)  # RQ's timeout, which the guardian takes over
-        job = self.rq_job
         self.executed = True
         self.answer = self.answer or self.begin()
         if self.answer == "go":
             self.report = self.refuse(self.bad_options) if self.bad_options else self.execute(self._plan(call))
+        return self.hand_to_rq()
+
+    def hand_to_rq(self) -> object:
+        job = self.rq_job
         if self.report is None:
             raise JobTerminated(f"jobguard did not run the job, or had given it up: it is {self.stored.state}")
         stored, outcome = self.stored, self.report.outcome
@@ -157,12 +165,31 @@ class JobRunner(Runner):
             encoded = None
         return Conclusion(report, result=encoded.encode() if isinstance(encoded, str) else encoded)
 
+    def conclude_in_guardian(self, report: Report) -> Conclusion:
+        if not self.in_horse:
+            return self.conclude(report)
+        # A stock worker fails the job of a dead horse, or retries it, and has no use for a result.
+        if report.ending.state == State.SUCCEEDED:
+            message = "The worker's process died. The job had finished, but its result was lost with the worker."
+            report = replace(report, ending=Ending(State.ABORTED, "worker-lost", message))
+        return Conclusion(report)
+
+    def while_busy(self, waited: float) -> bool:
+        """An id that is enqueued again while it runs may have days to wait."""
+        if waited > _JUST_NOW and not self._said_busy:
+            self._said_busy = True
+            log.warning("Job %s is still running from an earlier enqueue. This worker waits for its end.", self.label)
+        if self.stock:
+            return True
+        self.worker.heartbeat()
+        return not (self.shutdown and self.shutdown.level)
+
     def on_tick(self) -> None:
         if self.in_horse and not self._worker_gone and os.getppid() != self.worker_pid:
             self._worker_gone = True
             threading.Thread(target=self._after_worker, daemon=True).start()
         if time.monotonic() >= self._next_look and not (self._looking and self._looking.is_alive()):
-            self._next_look = time.monotonic() + (0.5 if self.stock else self.worker.job_monitoring_interval)
+            self._next_look = time.monotonic() + (TICK if self.stock else self.worker.job_monitoring_interval)
             self._looking = threading.Thread(target=self._keep_in_touch, daemon=True)
             self._looking.start()
 
@@ -219,10 +246,9 @@ class JobRunner(Runner):
 
 def _share_log(workers: logging.Logger) -> None:
     """RQ sets up only its own loggers, so without this our lines would be missing from the worker's log."""
-    ours = logging.getLogger("jobguard")
-    if not ours.hasHandlers():
-        ours.handlers = list(workers.handlers)
-        ours.setLevel(ours.level or workers.level)
+    if not log.hasHandlers():
+        log.handlers = list(workers.handlers)
+        log.setLevel(log.level or workers.level)
 
 
 def _is_running(pid: int) -> bool:

@@ -29,6 +29,10 @@ log = logging.getLogger("jobguard")
 _RUNNER = "_jobguard_runner"
 
 
+def runner_of(job: Job) -> JobRunner | None:
+    return getattr(job, _RUNNER, None)
+
+
 def complete_through(runner: JobRunner) -> None:
     """Have the worker's handling of this job go through the functions below."""
     worker, job = runner.worker, runner.rq_job
@@ -62,7 +66,7 @@ def _is_silent(runner: JobRunner) -> bool:
 
 
 def _route(handler: Callable[..., None], stock: Callable[..., Any], job: Job, *args: Any, **kwargs: Any) -> Any:
-    runner = getattr(job, _RUNNER, None)
+    runner = runner_of(job)
     if runner is None:
         return stock(job, *args, **kwargs)
     return handler(runner, lambda **changes: stock(job, *args, **{**kwargs, **changes}), kwargs)
@@ -157,7 +161,7 @@ def _let_go(runner: JobRunner, *, written: bool) -> None:
 
 def _settle_in_background(runner: JobRunner) -> None:
     """A stock worker has no settler, and must not wait for a hook or a back-off, so a process is left to it."""
-    forking.before_fork()
+    forking.flush_streams()
     if middle := os.fork():
         os.waitpid(middle, 0)
         return

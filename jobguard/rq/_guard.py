@@ -18,7 +18,7 @@ from jobguard import _inside
 from jobguard._model.errors import ConfigError
 from jobguard._model.options import Layer, parse_layer, parse_overrides
 from jobguard._process.plan import ShutdownFlag
-from jobguard.rq import _completion, _jobs, _lookup, _work
+from jobguard.rq import _completion, _connections, _jobs, _work
 from jobguard.rq._attempt import JobRunner
 
 log = logging.getLogger("jobguard")
@@ -66,6 +66,9 @@ def _guarded(function: F, layer: Layer) -> F:
                 *(name, job.func_name),
             )
             return function(*args, **kwargs)
+        if earlier := _completion.runner_of(job):
+            log.warning("%s was called again by a decorator, and does not run again. Put @guard outermost.", name)
+            return earlier.hand_to_rq()
         runner = JobRunner(worker, job, layer, ShutdownFlag())
         _completion.complete_through(runner)
         return _completion.perform(runner, lambda: function(*args, **kwargs))
@@ -95,7 +98,7 @@ def _checking_at_enqueue(create: Callable[..., Job]) -> Callable[..., Job]:
     @functools.wraps(create)
     def checked(job_class: type[Job], func: Any, *args: Any, **kwargs: Any) -> Job:
         job = create(job_class, func, *args, **kwargs)
-        _lookup.remember(job.connection)
+        _connections.remember(job.connection)
         if _jobs.OVERRIDES in job.meta:
             job.meta = {**job.meta, _jobs.OVERRIDES: dict(parse_overrides(job.meta[_jobs.OVERRIDES]))}
         if inspect.isfunction(func) and hasattr(func, _work.MARK):

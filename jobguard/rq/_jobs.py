@@ -29,6 +29,7 @@ from jobguard._store.store import Store
 from jobguard._store.stored import Stored
 
 WAITING = ("queued", "scheduled", "deferred", "rate_limited", "ready_to_enqueue")
+ENDED = {"finished": State.SUCCEEDED, "failed": State.FAILED, "stopped": State.KILLED_BY_USER}
 OVERRIDES = "jobguard_options"
 
 # RQ's clean-up fails or reruns a job whose heartbeat is 90 s old, even after an outage. Whether a job is
@@ -36,6 +37,11 @@ OVERRIDES = "jobguard_options"
 EXECUTION_TTL = 86400
 
 _FIELDS = ("status", "origin", "description", "created_at", "enqueued_at", "retries_left")
+_PUT_BACK = """
+if redis.call('LREM', KEYS[1], 1, ARGV[1]) == 0 and ARGV[2] == '1' then return 0 end
+redis.call('DEL', KEYS[3])
+return redis.call('LPUSH', KEYS[2], ARGV[1])
+"""
 
 
 class JobTimedOut(errors.JobTimedOut, JobTimeoutException):
@@ -150,13 +156,13 @@ def forget_executions(job: Job) -> None:
         pipeline.execute()
 
 
-def put_back(job: Job) -> None:
-    """Return a job that was taken, and not started, to the front of its queue."""
-    queue = queue_of(job)
-    with job.connection.pipeline() as pipeline:
-        pipeline.lrem(queue.intermediate_queue_key, 1, job.id)
-        pipeline.lpush(queue.key, job.id)
-        pipeline.execute()
+def put_back(client: Redis, queue: Queue, job_id: str, *, only_stranded: bool = False) -> bool:
+    """Return a job that was taken, and not started, to the front of its queue.
+
+    With `only_stranded` it has to be in the intermediate list still, so that two who find it return it once.
+    """
+    keys = queue.intermediate_queue_key, queue.key, queue.intermediate_queue.get_first_seen_key(job_id)
+    return bool(client.eval(_PUT_BACK, len(keys), *keys, job_id, "1" if only_stranded else ""))
 
 
 def withdraw(store: Store, job: Job, stored: Stored, *, readable: bool = True) -> None:

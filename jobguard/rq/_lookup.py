@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import gc
-import sys
 import time
 from dataclasses import replace
 from datetime import datetime, timezone
 from typing import Any
 
 from redis import Redis
-from rq import Queue, get_current_job
+from rq import Queue
 from rq.exceptions import NoSuchJobError
 from rq.job import Job
 from rq.registry import CanceledJobRegistry, DeferredJobRegistry, ScheduledJobRegistry
 
-from jobguard import _adapters
 from jobguard._model.errors import ConfigError
 from jobguard._model.records import JobRecord
 from jobguard._model.states import Ending, State
@@ -25,37 +22,11 @@ from jobguard._store.listing import Selection
 from jobguard._store.requests import Cancel
 from jobguard._store.store import Store, store_for
 from jobguard._store.stored import Stored
-from jobguard.rq import _jobs
-from jobguard.rq._jobs import WAITING, Glance
+from jobguard.rq import _connections, _jobs
+from jobguard.rq._jobs import ENDED, WAITING, Glance
 
 _THROUGH_RQ = Cancel("cancel", "Cancelled through RQ's own job.cancel(), which doesn't say by whom.")
-_SEARCH_EVERY = 2.0
 _SEARCHED_FOR_A_NAME = 1000  # the newest jobs of each queue and registry, since RQ has no index of names
-
-_known: dict[str, Redis] = {}
-_searched_at = -_SEARCH_EVERY
-
-
-def remember(client: object) -> None:
-    """Note a Redis that this process uses for RQ."""
-    if isinstance(client, Redis) and type(client).__module__.partition(".")[0] != "fakeredis":
-        _known.setdefault(connection.address(client), client)
-
-
-def _in_use() -> list[Redis]:
-    global _searched_at
-    if job := get_current_job():
-        return [job.connection]
-    if not _known and time.monotonic() - _searched_at >= _SEARCH_EVERY:
-        # RQ has no global connection, so a process that has enqueued nothing yet is searched for a queue.
-        _searched_at = time.monotonic()
-        for candidate in gc.get_objects():
-            if issubclass(type(candidate), Queue):
-                remember(vars(candidate).get("connection"))
-        if not _known and (django_rq := sys.modules.get("django_rq")):
-            with contextlib.suppress(Exception):
-                remember(django_rq.get_connection())
-    return list(_known.values())
 
 
 def configured_redis() -> None:
@@ -63,29 +34,18 @@ def configured_redis() -> None:
 
 
 def own_redis() -> Redis | None:
-    clients = _in_use()
+    clients = _connections.in_use()
     if len(clients) > 1:
+        addresses = ", ".join(map(connection.address, clients))
         raise ConfigError(
-            f"This process uses RQ on several Redis servers ({', '.join(_known)}), so jobguard can't tell "
+            f"This process uses RQ on several Redis servers ({addresses}), so jobguard can't tell "
             "which holds the job. Use jobguard.Client(queue.connection), or set JOBGUARD_REDIS_URL."
         )
     return clients[0] if clients else None
 
 
-def store_of(client: Redis) -> Store:
-    explicit = _adapters.explicit_redis()
-    return store_for(client if explicit is None else explicit)
-
-
-def _connections(store: Store) -> list[Redis]:
-    """Where RQ's jobs may be: beside the records, or, if those have a Redis of their own, elsewhere."""
-    others = _in_use() if _adapters.explicit_redis() is not None else []
-    stores = {one.address: one for one in (store, *map(store_for, others))}
-    return [one.redis for one in stores.values()]
-
-
 def _glance(store: Store, job_id: str) -> Glance | None:
-    for client in _connections(store):
+    for client in _connections.holding_jobs(store):
         with connection.reaching(client):
             for glance in Glance.many(client, [job_id]):
                 return glance
@@ -109,15 +69,14 @@ def get(store: Store, job_id: str, stored: Stored | None) -> JobRecord | None:
         return _if_deleted(store, stored) if stored else None
     if stored is None or glance.is_rerun_of(stored):
         return _unrecorded(glance)
-    if stored.state.terminal or ("todo" in stored.fields and stored.fields["todo"] == "write"):
+    if stored.state.terminal or stored.fields.get("todo") == "write":
         return None
     # No attempt holds the job, so RQ may have disposed of it without us.
     if stored.state == State.QUEUED and glance.status == "canceled":
         settled = cancel(store, job_id, stored, _THROUGH_RQ)
-    elif glance.status in ("finished", "failed", "stopped", "canceled") and stored.retry_at is None:
-        state = {"finished": State.SUCCEEDED, "failed": State.FAILED}.get(glance.status, State.KILLED_BY_USER)
+    elif glance.status in (*ENDED, "canceled") and stored.retry_at is None:
         ending = Ending(
-            state,
+            ENDED.get(glance.status, State.KILLED_BY_USER),
             "unsupervised",
             f"The job ended outside jobguard's supervision. RQ has it as {glance.status}.",
         )
@@ -133,7 +92,7 @@ def _if_deleted(store: Store, stored: Stored) -> JobRecord | None:
     queue_key = Queue.redis_queue_namespace_prefix + stored.fields["queue"]
     with connection.reaching(store.redis):
         # Only a Redis that has the job's queue can say that the job is gone.
-        if not any(client.sismember(Queue.redis_queues_keys, queue_key) for client in _connections(store)):
+        if not any(client.sismember(Queue.redis_queues_keys, queue_key) for client in _connections.holding_jobs(store)):
             return None
     ended = store.abandon(stored.id, Ending(State.KILLED_BY_USER, "cancel", "The job was deleted from RQ."))
     return ended.record if ended else None
@@ -162,7 +121,7 @@ def cancel(store: Store, job_id: str, stored: Stored | None, request: Cancel) ->
     is_rerun = stored is not None and glance.is_rerun_of(stored)
     if stored is not None and stored.state.terminal and not is_rerun and "awaiting" not in stored.fields:
         return stored
-    if glance.status in ("finished", "failed", "stopped") and (stored is None or is_rerun):
+    if glance.status in ENDED and (stored is None or is_rerun):
         # It may have run and ended since `stored` was read.
         return store.read(job_id) or _ended_unsupervised(glance)
     job = glance.job if stored is None or is_rerun or not stored.scope else replace(glance.job, name=None)
@@ -188,12 +147,11 @@ def cancel(store: Store, job_id: str, stored: Stored | None, request: Cancel) ->
 
 def _ended_unsupervised(glance: Glance) -> Stored:
     """The answer to a cancel that changes nothing. It is not stored."""
-    state = {"finished": State.SUCCEEDED, "failed": State.FAILED}.get(glance.status, State.KILLED_BY_USER)
     fields = {
         "id": glance.id,
         "name": glance.job.name or "",
         "queue": glance.origin,
-        "state": state.value,
+        "state": ENDED[glance.status].value,
         "reason": "unsupervised",
         "message": f"The job had already ended, outside jobguard's supervision. RQ has it as {glance.status}.",
         "created": str(glance.created.timestamp()),
@@ -206,7 +164,7 @@ def waiting(store: Store, selection: Selection, limit: int) -> list[JobRecord]:
     records = []
     now = datetime.now(timezone.utc)
     depth = max(limit, _SEARCHED_FOR_A_NAME) if selection.name else limit
-    for client in _connections(store):
+    for client in _connections.holding_jobs(store):
         with connection.reaching(client):
             glances = Glance.many(client, _waiting_ids(client, selection.queue, depth))
         glances = [

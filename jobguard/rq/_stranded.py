@@ -16,13 +16,18 @@ from rq import Queue
 
 from jobguard._store.connection import reaching
 from jobguard._store.store import Store, store_for
-from jobguard.rq._jobs import Glance
+from jobguard.rq._jobs import Glance, put_back
 
 log = logging.getLogger("jobguard")
 
 _LOOKS = 20  # about a second apart, and only while Redis answers
 _BLINK = 5.0
-_PUT_BACK = "if redis.call('LREM', KEYS[1], 1, ARGV[1]) == 1 then return redis.call('LPUSH', KEYS[2], ARGV[1]) end"
+
+
+def is_held(store: Store, job_id: str) -> bool:
+    """Whether a worker holds the id. Another that has taken it again is then waiting, and not dead."""
+    stored = store.read(job_id, review=False)
+    return stored is not None and "token" in stored.fields
 
 
 class Stranded:
@@ -40,11 +45,11 @@ class Stranded:
                 taken: Any = client.lrange(queue.intermediate_queue_key, 0, 99)
                 for glance in Glance.many(client, [job_id.decode() for job_id in taken]):
                     seen = looks[glance.id, glance.key] = before.get((glance.id, glance.key), 0) + 1
-                    if seen >= _LOOKS and glance.status == "queued" and not self._has_started(glance):
-                        client.eval(_PUT_BACK, 2, queue.intermediate_queue_key, queue.key, glance.id)
+                    is_stranded = seen >= _LOOKS and glance.status == "queued" and not self._is_dealt_with(glance)
+                    if is_stranded and put_back(client, queue, glance.id, only_stranded=True):
                         log.warning("Job %s was taken by a worker that never started it. It is back.", glance.id)
         self._looks, self._looked_at = looks, time.monotonic()
 
-    def _has_started(self, glance: Glance) -> bool:
+    def _is_dealt_with(self, glance: Glance) -> bool:
         stored = self._store.read(glance.id, review=False)
-        return stored is not None and stored.fields.get("delivery") == glance.key
+        return (stored is not None and stored.fields.get("delivery") == glance.key) or is_held(self._store, glance.id)

@@ -21,9 +21,10 @@ from jobguard._model.settings import check_environment
 from jobguard._process.plan import ShutdownFlag
 from jobguard._settler import Settler
 from jobguard._store.connection import address, disown, patiently
-from jobguard.rq import _completion, _jobs, _lookup
+from jobguard.rq import _completion, _connections, _jobs
 from jobguard.rq._attempt import JobRunner, stop_command
 from jobguard.rq._settling import RqSettling
+from jobguard.rq._stranded import is_held
 
 if TYPE_CHECKING:
     _Base: Any = Worker
@@ -69,12 +70,12 @@ class GuardedWorkerMixin(_Base):  # type: ignore[misc]
                     "Upgrade jobguard, or use a version of RQ that its documentation lists."
                 )
             check_environment()
-            store = _lookup.store_of(self.connection)
+            store = _connections.store_of(self.connection)
             settler = Settler(store, RqSettling(store, self.connection, self))
         except ConfigError as error:
             raise SystemExit(f"jobguard: {error}") from None
         super().bootstrap(*args, **kwargs)
-        _lookup.remember(self.connection)
+        _connections.remember(self.connection)
         os.register_at_fork(after_in_child=functools.partial(disown, self.connection))
         self._flag = ShutdownFlag()
         self._settler = settler
@@ -112,9 +113,14 @@ class GuardedWorkerMixin(_Base):  # type: ignore[misc]
     def _run(self, runner: JobRunner, queue: Any) -> None:
         job = runner.rq_job
         try:
-            runner.answer = runner.begin(give_up=lambda: self._has_own_store or bool(self._flag and self._flag.level))
+            # A start that timed out may yet take effect, so it is repeated. Only before it can the job go back.
+            if self._has_own_store:
+                runner.store.check_writable()
+            runner.answer = runner.begin(give_up=lambda: bool(self._flag and self._flag.level))
         except StoreUnavailable:
-            runner.patiently(lambda: _jobs.put_back(job))
+            runner.answer = "busy"
+        if runner.answer == "busy":
+            runner.patiently(lambda: _jobs.put_back(self.connection, queue, job.id))
             return
         if runner.answer != "go":
             runner.patiently(lambda: self.connection.lrem(queue.intermediate_queue_key, 1, job.id))
@@ -132,7 +138,7 @@ class GuardedWorkerMixin(_Base):  # type: ignore[misc]
 
     @property
     def _has_own_store(self) -> bool:
-        return _lookup.store_of(self.connection).address != address(self.connection)
+        return _connections.store_of(self.connection).address != address(self.connection)
 
     def dequeue_job_and_maintain_ttl(self, *args: Any, **kwargs: Any) -> Any:
         stock = functools.partial(super().dequeue_job_and_maintain_ttl, *args, **kwargs)
@@ -140,7 +146,7 @@ class GuardedWorkerMixin(_Base):  # type: ignore[misc]
         def dequeue() -> Any:
             if self._has_own_store:  # while that is away, jobs stay in their queue
                 self.set_state(WorkerStatus.IDLE)
-                _lookup.store_of(self.connection).check_writable()
+                _connections.store_of(self.connection).check_writable()
             return stock()
 
         return patiently(dequeue, self._gives_up_waiting)
@@ -153,9 +159,8 @@ class GuardedWorkerMixin(_Base):  # type: ignore[misc]
     def handle_job_failure(self, job: Job, queue: Any, *args: Any, **kwargs: Any) -> None:
         if self._runner is None and job.id in queue.intermediate_queue.get_job_ids():
             # RQ's clean-up has met a stranded job before any settler has. It removes the entry itself.
-            if job.get_status() == "queued":
-                self.connection.delete(queue.intermediate_queue.get_first_seen_key(job.id))
-                self.connection.lpush(queue.key, job.id)
+            if job.get_status() == "queued" and not is_held(_connections.store_of(self.connection), job.id):
+                _jobs.put_back(self.connection, queue, job.id, only_stranded=True)
             return
         super().handle_job_failure(job, queue, *args, **kwargs)
 

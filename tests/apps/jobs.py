@@ -266,6 +266,11 @@ def checkpoint_and_retry():
     raise sys.modules["celery"].current_task.retry(countdown=0)
 
 
+def cut_chain_short():
+    sys.modules["celery"].current_task.request.chain = None
+    return "enough"
+
+
 def signal_own_group():
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     os.killpg(0, signal.SIGTERM)

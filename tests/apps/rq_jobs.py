@@ -1,3 +1,4 @@
+import functools
 import importlib
 import os
 
@@ -24,6 +25,23 @@ def declared(name, *args):
 
 @guard(on_end="tests.soak.jobs:on_end")
 def soaked(name, *args):
+    return plain(name, *args)
+
+
+def _trying_twice(function):
+    @functools.wraps(function)
+    def trying(*args):
+        try:
+            return function(*args)
+        except ValueError:
+            return function(*args)
+
+    return trying
+
+
+@_trying_twice
+@guard
+def tried_twice(name, *args):
     return plain(name, *args)
 
 

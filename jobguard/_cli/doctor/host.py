@@ -14,6 +14,7 @@ from jobguard._model.settings import Settings
 from jobguard._model.states import State
 from jobguard._model.units import format_size
 from jobguard._process import cgroup, container, gpu, gpu_probe
+from jobguard._process.forking import ALWAYS_FORK
 from jobguard._process.plan import Limits, Plan, Work
 from jobguard._process.supervisor import Supervised
 
@@ -124,7 +125,7 @@ def gpus(deployment: Deployment) -> Iterator[Finding]:
         yield fault(absent, driver) if limited else Finding("gpu", Level.OK, f"{absent} No job has a GPU limit.")
         return
     # In a process of its own, since a call into the driver can hang or crash.
-    plan = Plan(_Survey(), Limits(max_runtime=_NVML_PATIENCE, grace=0), start_method="always-fork", cgroups=False)
+    plan = Plan(_Survey(), Limits(max_runtime=_NVML_PATIENCE, grace=0), start_method=ALWAYS_FORK, cgroups=False)
     with Supervised(plan, "doctor") as supervised:
         report = supervised.wait()
     survey = report.outcome.value

@@ -21,7 +21,7 @@ from jobguard._model.settings import Settings
 from jobguard._model.states import Ending, State
 from jobguard._process.channel import Message
 from jobguard._process.plan import Limits, Plan, Work
-from jobguard._process.supervisor import Link, Report, Supervised
+from jobguard._process.supervisor import TICK, Link, Report, Supervised
 from jobguard._runner import Conclusion, Runner
 from jobguard._store.connection import patiently
 from jobguard._store.requests import Delivery, Follows, Job, Policy
@@ -93,6 +93,8 @@ def unrecorded(command: Sequence[str], job: Job, options: Options, relay: Relay)
 class _CommandRunner(Runner):
     """The job has no scope, since no settler could start its command: all that follows an ending is ours to do."""
 
+    tick = TICK
+
     def __init__(
         self, store: Store, job: Job, follows: Follows | None, options: Options, relay: Relay, retries: _Retries
     ) -> None:
@@ -132,6 +134,9 @@ class _CommandRunner(Runner):
     def conclude(self, report: Report) -> Conclusion:
         self.report = self._relay.conclude(report)
         return Conclusion(self.report, "queue" if self._retries.grant(report.ending) else None)
+
+    def conclude_in_guardian(self, report: Report) -> Conclusion:
+        return Conclusion(report)
 
 
 def recorded(

@@ -230,6 +230,8 @@ local function end_attempt(job, ending, sequel)
     return conclude(job, ending.state, ending.reason, ending.message .. ' A cancel ruled out its retry.')
   end
   if delay then set(job, {retry_at = exact(now + delay)}) end
+  -- A job of no queue is run again only by the process that ran it, which holds no lease in between.
+  if not job.scope then call('ZADD', EXPIRIES, exact(now + job.lost_after), job.run) end
   move(job, 'queued', nil, 'Waiting to run again. ' .. story)
   offer(job, 'write')
 end

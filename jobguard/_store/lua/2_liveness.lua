@@ -4,6 +4,7 @@ local SILENCE = 4       -- a holder beats every second
 local CONFIRM = 3       -- how long we must watch the silence ourselves, with Redis up and writable
 local BLINK = 4         -- a longer gap between our looks may have been Redis's own absence
 local AFTER_RESTART = 15
+local LEAST_LOST_AFTER = 3
 
 local server_id
 local function this_server()
@@ -34,7 +35,9 @@ end
 local function review(job)
   if job.state == 'queued' and not job.token then
     local expiry = call('ZSCORE', EXPIRIES, job.run)
-    if expiry and tonumber(expiry) < now then
+    if expiry and tonumber(expiry) < now and not job.scope then
+      conclude(job, 'aborted', 'worker-lost', 'The process that was to start the next attempt is gone.')
+    elseif expiry and tonumber(expiry) < now then
       set(job, {awaiting = 1})
       conclude(job, 'timeout', 'expired', 'The job expired before any worker started it.')
     end
@@ -69,7 +72,7 @@ end
 
 -- Review one page of the overdue leases and expired messages.
 function ops.sweep()
-  local overdue = call('ZRANGEBYSCORE', LEASES, '-inf', exact(now - 3), 'LIMIT', args.offset, args.page)
+  local overdue = call('ZRANGEBYSCORE', LEASES, '-inf', exact(now - LEAST_LOST_AFTER), 'LIMIT', args.offset, args.page)
   local confirming, remaining = false, 0
   for _, run in ipairs(overdue) do
     local job = load(run)

@@ -66,7 +66,7 @@ function ops.cancel()
   return snapshot(job)
 end
 
--- The queue no longer holds the cancelled job, so a later delivery of its id is a deliberate new run.
+-- The queue no longer holds the ended job, nor a retry of it, so a later delivery of its id is a deliberate new run.
 function ops.withdrawn()
   local job = load(args.run)
   if not job then return 0 end

@@ -42,6 +42,7 @@ local function admit()
   return open(job, 'queued', 'Waiting for a worker.'), 'go'
 end
 
+-- Returns the record, the answer, and whether the lease is new: a call that is repeated must begin no second attempt.
 local function take(phase)
   local job, answer = admit()
   if answer == 'busy' or answer == 'duplicate' then return job, answer end
@@ -142,6 +143,7 @@ function ops.finish()
     save_reports(job, job.attempts)
     if blob(3) then call('SET', result_key(job.run), blob(3), 'EX', job.ttl) end
     if args.policy then set(job, {policy = cjson.encode(args.policy)}) end
+    if args.remarks then set(job, {remarks = cjson.encode(args.remarks)}) end
     if args.memory_share then observe('memory', MEMORY_BUCKETS, args.memory_share) end
     hold(job, 'closing')
     end_attempt(job, args.ending, args.sequel)
@@ -152,11 +154,14 @@ function ops.finish()
   return {why_not_held(job)}
 end
 
+-- The answer to a holder that lets go, which is the same if it asks again because the first was lost.
+local function left_to_settle(job) return job and job.todo and not job.token and 1 or 0 end
+
 -- Hand a lease back with its work undone: an unstarted claim, or an ending not yet written to the queue.
 function ops.release()
   local job = load(args.run) or find(args.id)  -- the answer to its claim may never have come
-  if not job or job.token ~= args.token or job.phase == 'running' then return 0 end
+  if not job or job.token ~= args.token or job.phase == 'running' then return left_to_settle(job) end
   if args.only_unstarted and job.phase ~= 'claimed' then return 0 end
   give_up(job)
-  return 1
+  return left_to_settle(job)
 end

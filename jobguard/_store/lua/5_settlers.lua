@@ -19,7 +19,7 @@ end
 -- The lease's holder has written the queue's record.
 function ops.written()
   local job = load(args.run)
-  if not job or job.token ~= args.token or job.phase ~= 'closing' then return 0 end
+  if not job or job.token ~= args.token or job.phase ~= 'closing' then return left_to_settle(job) end
   let_go(job)
   if job.todo == 'hook' then
     call('DEL', message_key(job.run))  -- a settler had the ending before its message came
@@ -28,7 +28,7 @@ function ops.written()
   else
     after_write(job)
   end
-  return job.todo and 1 or 0
+  return left_to_settle(job)
 end
 
 -- The queue has disposed of a job that no attempt ran: under the claim `token`, or with no lease at all.
