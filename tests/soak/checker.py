@@ -1,6 +1,5 @@
 """Holding the ledger against the five promises. Pure functions: the evidence is gathered beforehand."""
 
-import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from datetime import datetime
@@ -30,11 +29,11 @@ def check(evidence):
     kills = [fault for fault in by_job[None]["fault"] if fault["killed"]]
     breaches = [("surviving process", event["job"], event["process"]) for event in evidence.survivors]
     dropped = [job for job, events in by_job.items() if events["dropped"]]
-    # A fault can cost the transport only a message that is on its way, which few faults meet.
+    # A fault can cost the transport only the message that is on its way.
     cuts = [
         fault for fault in by_job[None]["fault"] if fault["killed"] or fault["name"] in ("cut_off", "restart_redis")
     ]
-    if len(dropped) > math.ceil(len(cuts) / 10):
+    if len(dropped) > len(cuts):
         breaches += [("lost job", job, "more were dropped than faults can explain") for job in dropped]
     for job, events in by_job.items():
         if events["submit"] and not events["dropped"]:

@@ -15,7 +15,7 @@ from redis import RedisError
 import jobguard
 from devtools.servers import Proxy
 from tests.apps import jobs as apps
-from tests.soak import checker, faults, jobs, ledger
+from tests.soak import checker, faults, jobs, ledger, transport
 from tests.support.rigs import restore_overdue
 from tests.support.setups import set_up
 from tests.support.waiting import is_alive
@@ -56,6 +56,7 @@ class Soak:
     def run(self):
         (self.rig.folder / "locks").mkdir()
         with contextlib.ExitStack() as stack:
+            stack.enter_context(transport.witnessed(self.rig.folder))
             for slot in self.slots:
                 stack.enter_context(slot.proxy)
                 self._start(slot)
@@ -78,7 +79,7 @@ class Soak:
             slot.worker = self.rig.start_worker(url=url, **env)
         else:
             through = {"result_backend": url, **({} if self.rabbit else {"broker_url": url})}
-            slot.worker = self.rig.start_worker(concurrency=2, settings=through, **env)
+            slot.worker = self.rig.start_worker(concurrency=2, settings=through, TEST_PRELOAD=transport.__name__, **env)
 
     def _chaos(self):
         """One fault at a time for each worker. Faults of different workers, and of the servers, overlap."""
@@ -187,17 +188,13 @@ class Soak:
         return checker.Evidence(events, records, queue, survivors)
 
     def _note_drops(self):
-        """Celery's Redis transport pops a message before it notes it as unacknowledged, and a fault between
-        the two loses it before any code of ours has seen it. Such a loss is counted, and isn't a breach."""
+        """A message that Celery's Redis transport has lost is counted, and isn't a breach."""
         if self.rig.kind != "celery" or self.rabbit:
             return
         raw = self.rig.server.client()
         with_the_broker = b"".join([*raw.lrange(self.rig.queue, 0, -1), *raw.hvals("unacked")]).decode()
         for job in self.open:
-            stored = self.rig.client._store.read(job)
-            never_met = stored is None or ("delivery" not in stored.fields and not stored.attempts)
-            retry_lost = stored is not None and stored.state == "queued" and not {"todo", "token"} & set(stored.fields)
-            if (never_met or retry_lost) and f'"{job}"' not in with_the_broker:
+            if f'"{job}"' not in with_the_broker and transport.was_never_noted(self.ledger.events(), job):
                 self.log("dropped", job)
 
 
