@@ -8,7 +8,7 @@ import psutil
 from benchmarks.setting import rigs, show
 from tests.apps import jobs
 
-SETTLE, WINDOW = 20, 20
+SETTLE, WINDOW = 20, 60
 
 
 def _cpu(pid: int) -> float:

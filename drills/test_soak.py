@@ -9,6 +9,7 @@ from tests.soak.driver import soak, summary
 from tests.support.setups import SETUPS
 
 
+@pytest.mark.timeout(7200)
 @pytest.mark.parametrize("setup", SETUPS)
 def test_the_promises_hold_under_chaos(make_rig, tmp_path, setup):
     seed, count = int(os.environ.get("SOAK_SEED", 1)), int(os.environ.get("SOAK_JOBS", 5000))

@@ -187,11 +187,11 @@ class Runner:
     def _on_news(self, news: Message) -> None:
         if "progress" in news:
             self.lease.note(progress=news["progress"].encode())
-        elif "evidence" in news:
+        if "evidence" in news:
             self.lease.note(evidence=_encoded(news["evidence"]), epitaph=news["epitaph"])
-        elif "cause" in news:
+        if "cause" in news:
             self.lease.note(cause=news["cause"])
-        elif "declared" in news and self.link:
+        if "declared" in news and self.link:
             self._on_declared(self.link, news["declared"])
 
     def _on_declared(self, link: Link, declared: Mapping[str, Any]) -> None:

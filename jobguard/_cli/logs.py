@@ -29,7 +29,7 @@ _POLL = 0.3
 def logs(job_id: str, follow: bool, stream: str | None, number: int | None, redis_url: str | None) -> None:
     """Print the last output of a job.
 
-    A record keeps the last 16 KiB, saved every 2 to 3 s. The whole output is in the worker's log.
+    A record keeps the last 16 KiB, saved about every 3 s. The whole output is in the worker's log.
 
     \b
     Example:

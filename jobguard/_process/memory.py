@@ -15,7 +15,7 @@ from jobguard._process import inspection
 from jobguard._process.inspection import Resident, Share
 
 # The share of a core that exact readings may take, while the tree can't be over its limit and while it may.
-_BUDGET_FAR, _BUDGET_NEAR = 0.0003, 0.011
+_BUDGET_FAR, _BUDGET_NEAR = 0.0003, 0.01
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,8 @@ class Witness:
         self._told_volume = 0
         self._told_at = self._started
         self._looked_at = self._started
+        self._measured_at = self._started
+        self._cpu_time = 0.0
 
     def warn(self, text: str) -> None:
         if text not in self._warnings and len(self._warnings) < _MOST_WARNINGS:
@@ -90,31 +92,41 @@ class Witness:
         self._free["free_shm"] = outcome.free_space("/dev/shm")
         if listener.backlog:
             return
+        news: dict[str, Any] = {}  # one message, since each wakes the worker
         if self._progress != self._told_progress and self._progress:
             self._told_progress = self._progress
-            listener.send(progress=self._progress.decode())
-        news = self._warnings[self._told_warnings :]
+            news.update(progress=self._progress.decode())
+        warnings = self._warnings[self._told_warnings :]
         # Evidence is some kilobytes, so a long job's is saved less often, and sooner when it has printed.
-        interval = min(1.7 if self._output.volume != self._told_volume else 10, 0.2 + age / 4)
-        if news or now - self._told_at >= interval:
+        interval = min(2.6 if self._output.volume != self._told_volume else 10, 0.2 + age / 4)
+        if warnings or now - self._told_at >= interval:
+            if now - self._measured_at >= min(10, age / 2):  # these two cost more than all the rest
+                self._measured_at = now
+                self._measure(with_disk=True)
             self._told_at, self._told_volume = now, self._output.volume
             self._told_warnings = len(self._warnings)
-            listener.send(evidence=self._evidence(), epitaph=self._memory.epitaph(), warnings=news)
+            news.update(evidence=self._evidence(), epitaph=self._memory.epitaph(), warnings=warnings)
+        if news:
+            listener.send(**news)
 
     def _read_progress(self) -> None:
         self._progress = _page.read(self._page, _page.PROGRESS) or self._progress
 
-    def _evidence(self, *, with_disk: bool = True) -> dict[str, Any]:
+    def _measure(self, *, with_disk: bool) -> None:
+        self._cpu_time = round(self._tree.live_cpu_time(self._tree.pids()), 3)
+        if with_disk:
+            self._read_free_disk()
+
+    def _evidence(self) -> dict[str, Any]:
         stack = os.pread(self._stack, 1 << 16, 0).decode(errors="replace") if self._stack is not None else ""
         return {
             **self._memory.evidence(),
             **self._output.texts(),
-            "free_shm": self._free["free_shm"],
-            "free_disk": self._free_disk() if with_disk else self._free["free_disk"],
+            **self._free,
             "warnings": [*self._warnings, *self._stopper.warnings],
             "forced": self._stopper.forced,
             "sender": self.sender,
-            "cpu_time": round(self._tree.live_cpu_time(self._tree.pids()), 3),
+            "cpu_time": self._cpu_time,
             "gpu_memory": self._gpu_use,
             "peak_gpu_memory": self._gpu_curve.peak,
             "gpu_memory_limit": self.limits.max_gpu_memory,
@@ -122,7 +134,7 @@ class Witness:
             "stack": clipped(stack.partition("\nExtension modules:")[0].strip(), outcome.LONGEST_STACK) or None,
         }
 
-    def _free_disk(self) -> int | None:
+    def _read_free_disk(self) -> None:
         """Asked from a thread, since a hung network file system must not hold up the guardian."""
         if self._disk_reader is None or not self._disk_reader.is_alive():
             self._disk_reader = threading.Thread(
@@ -131,7 +143,6 @@ class Witness:
             with contextlib.suppress(RuntimeError):  # at the limit on threads
                 self._disk_reader.start()
                 self._disk_reader.join(0.1)
-        return self._free["free_disk"]
 
     def report(self) -> dict[str, Any]:
         stopper, page = self._stopper, self._page
@@ -143,7 +154,8 @@ class Witness:
         # A dead job's shared memory is freed with it, so the last figure from its life counts too.
         shm = [free for free in (self._free["free_shm"], outcome.free_space("/dev/shm")) if free is not None]
         self._free["free_shm"] = min(shm, default=None)
-        evidence = self._evidence(with_disk=not summary or summary.kind != "returned" or summary.told)
+        self._measure(with_disk=not summary or summary.kind != "returned" or summary.told)
+        evidence = self._evidence()
         judged = verdict.judge(
             verdict.Facts(
                 status=status,
