@@ -228,7 +228,7 @@ class Runner:
                 report.ending,
                 result=result if result and len(result) <= LARGEST_KEPT_RESULT else None,
                 sequel=conclusion.sequel,
-                remarks=conclusion.remarks,
+                remarks={**conclusion.remarks, "attempt": lease.number} if conclusion.remarks else None,
                 memory_share=peak / limit if peak is not None and limit else None,
             )
         )

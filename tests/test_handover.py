@@ -4,12 +4,13 @@ import signal
 
 import psutil
 import pytest
+import rq
 from celery import chain
 
 from jobguard._model.states import Ending
 from jobguard._store.lease import Lease
 from jobguard._store.requests import Delivery, Job, Policy
-from tests.apps import jobs
+from tests.apps import jobs, rq_jobs
 from tests.support.nvml import StandIn
 from tests.support.rigs import absent_owner
 from tests.support.striking import has_struck, start_striking_worker
@@ -51,6 +52,42 @@ def test_a_retry_that_the_job_asks_for_after_its_runner_was_killed_is_made(full_
 
     assert [attempt.state for attempt in rig.wait(job_id).attempts] == ["aborted", "succeeded"]
     assert rig.result(job_id) == "resumed"
+
+
+def test_a_settler_keeps_the_interval_and_the_count_of_a_returned_retry(make_rig):
+    pytest.importorskip("rq", minversion="2.1")
+    rig = make_rig("rq")
+    worker = rig.start_worker()
+    job_id = rig.submit(jobs.checkpoint_and_retry, 600, enqueue={"on_failure": rq.Callback(rq_jobs.on_failure)})
+    rig.noted("started")
+
+    worker.signal(signal.SIGKILL)
+
+    until(lambda: job_id in rig.queue.scheduled_job_registry)
+    assert (rig.job(job_id).number_of_retries, rig.lines("callback")) == (1, [])
+    assert rig.client.get(job_id).state == "queued"
+
+
+def test_a_result_that_the_guardian_cannot_read_does_not_make_the_job_a_failure(make_rig):
+    rig = make_rig("rq")
+    (rig.folder / "main_thread_only.py").write_text(
+        "import signal\n"
+        "from tests.apps import jobs\n"
+        "signal.signal(signal.SIGUSR2, signal.SIG_IGN)\n"
+        "class Result: pass\n"
+        "def train(): return jobs.hold() and Result()\n"
+    )
+    worker = rig.start_worker()
+    job_id = rig.queue.enqueue("main_thread_only.train").id
+    pid = rig.noted("started")["pid"]
+    worker.signal(signal.SIGSTOP)
+    rig.release()
+    until(lambda: not is_alive(pid))
+
+    worker.signal(signal.SIGKILL)
+
+    assert "succeeded, but its worker was lost" in rig.failure(job_id)
+    assert rig.wait(job_id).state == "succeeded"
 
 
 def test_the_guardian_keeps_the_lease_while_it_waits_for_gpu_memory(make_rig, tmp_path):
@@ -105,14 +142,16 @@ def test_a_holder_that_lets_go_again_still_hears_that_a_settler_is_needed(server
     assert (let_go(lease), let_go(lease)) == (True, True)
 
 
-def test_a_command_that_is_lost_between_two_attempts_is_not_left_queued(make_rig):
+@pytest.mark.parametrize("has_let_go", [True, False])
+def test_a_command_that_is_lost_between_two_attempts_is_not_left_queued(make_rig, has_let_go):
     rig = make_rig("rq")
     lease = Lease(absent_owner(rig.server.url), Job("nightly", "train.sh"), Delivery("key"), Policy())
     lease.start()
     lease.finish(Ending("oom", "limit", "Too much."), sequel="queue")
-    lease.written()
+    if has_let_go:
+        lease.written()
     assert rig.client.get("nightly").state == "queued"
 
     rig.server.client().zincrby("jobguard:v1:expiries", -lease.keeper.store.settings.lost_after, lease.run)
 
-    assert rig.client.get("nightly").state == "aborted"
+    until(lambda: rig.client.list_jobs(state="aborted"))

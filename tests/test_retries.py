@@ -181,6 +181,38 @@ def test_an_id_that_is_enqueued_again_while_it_runs_holds_up_one_worker_and_runs
     until(lambda: rig.lines("ran") == ["other", "second"])
 
 
+@pytest.mark.core
+@pytest.mark.parametrize("first_ends", ["succeeded", "killed-by-user"])
+def test_the_end_of_a_run_does_not_wipe_out_a_job_that_was_enqueued_under_its_id(rq_rig, first_ends):
+    rig = rq_rig
+    rig.start_worker()
+    rig.submit(jobs.hold, job_id="reused")
+    rig.noted("started")
+    rig.submit(jobs.count, "second", job_id="reused")
+
+    rig.release() if first_ends == "succeeded" else rig.client.cancel("reused", grace=0)
+
+    assert rig.result("reused") == "second"
+    rig.noted("on_end", 2)
+    assert {end["state"] for end in rig.lines("on_end")} == {first_ends, "succeeded"}
+
+
+def test_a_job_that_waited_for_its_id_comes_back_if_the_waiting_worker_dies(make_rig):
+    rig = make_rig("rq")
+    (rig.folder / "hasty.py").write_text("from jobguard.rq import _stranded; _stranded._LOOKS = 3")
+    rig.start_worker("-c", "hasty")
+    rig.submit(jobs.hold, job_id="reused")
+    rig.noted("started")
+    waiting = rig.start_worker()
+    rig.submit(jobs.count, "second", job_id="reused")
+    until(rig.queue.intermediate_queue.get_job_ids)
+
+    waiting.kill_all()
+    rig.release()
+
+    assert rig.result("reused") == "second"
+
+
 def test_a_retrying_decorator_outside_the_guard_leaves_the_job_s_own_failure(make_rig):
     rig = make_rig("rq-stock")
     worker = rig.start_worker()

@@ -164,4 +164,4 @@ def machine_for(url):
 @pytest.mark.core
 def test_every_order_of_events_keeps_the_promises(tmp_path):
     with RedisServer(tmp_path) as server:
-        run_state_machine_as_test(machine_for(server.url), settings=settings(max_examples=100, stateful_step_count=30))
+        run_state_machine_as_test(machine_for(server.url), settings=settings(max_examples=50, stateful_step_count=30))

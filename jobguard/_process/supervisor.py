@@ -79,7 +79,12 @@ class Link:
         try:
             return replace(report, outcome=outcome.collect(self._outcome_file, with_value=report.own))
         except Exception as error:
-            return report.as_bad_result(error, "can't be read in the worker") if report.own else report
+            return self._unread(report, error) if report.own else report
+
+    def _unread(self, report: Report, error: Exception) -> Report:
+        """A successor is not on the main thread, where an import may have to be. That is no fault of the job's."""
+        log.warning("Job %s: its outcome was lost with the worker (%s).", self._label, outcome.describe(error))
+        return self._with_outcome(replace(report, own=False))
 
 
 # A guardian must not inherit the descriptors of the attempts that other threads are running.
@@ -158,6 +163,9 @@ class Supervised(Link):
             self._close()
         if self._guardian:
             _reap_later(self._guardian)
+
+    def _unread(self, report: Report, error: Exception) -> Report:
+        return report.as_bad_result(error, "can't be read in the worker")
 
     def _close(self) -> None:
         self._channel.close()

@@ -65,6 +65,12 @@ class Stored:
         attempt = self.json(f"attempt:{self.attempts}")
         return Ending(attempt["state"], attempt.get("reason"), attempt.get("message", ""))
 
+    @property
+    def remarks(self) -> dict[str, Any]:
+        """What the last attempt's worker has left for a settler to know."""
+        remarks: dict[str, Any] = self.json("remarks") or {}
+        return remarks if remarks.get("attempt") == self.attempts else {}
+
     def json(self, field: str) -> Any:
         # NaN and the infinities stay text, so that to_dict() is valid JSON.
         return json.loads(self.fields[field], parse_constant=str) if self.fields.get(field) else None

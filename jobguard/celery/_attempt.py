@@ -86,8 +86,7 @@ class TaskRunner(Runner):
 
     def conclude(self, report: Report) -> Conclusion:
         cleared = [name for name in report.outcome.remarks.get("cleared") or () if getattr(self.request, name)]
-        remarks = {"attempt": self.stored.attempts, "cleared": cleared} if cleared else None
-        return replace(self._read(report), remarks=remarks)
+        return replace(self._read(report), remarks={"cleared": cleared} if cleared else None)
 
     def _read(self, report: Report) -> Conclusion:
         outcome = report.outcome

@@ -77,8 +77,7 @@ class CelerySettling:
             return
         else:
             request = Context(id=stored.id, args=(), kwargs={}, delivery_info={})
-        if (remarks := stored.json("remarks")) and remarks["attempt"] == stored.attempts:
-            request.update(dict.fromkeys(remarks["cleared"]))
+        request.update(dict.fromkeys(stored.remarks.get("cleared", ())))
         task.request_stack.push(request)
         _publishing.send_as_sequels_of(Follows(stored.run, stored.attempts))
         if is_revoked:

@@ -156,7 +156,8 @@ class JobRunner(Runner):
             # If it had been told to stop, that cause stands for this attempt.
             ending = Ending(State.FAILED, "retry", message) if report.own else report.ending
             retrying = replace(report, ending=ending, own=True, outcome=replace(report.outcome, value=retry))
-            return Conclusion(retrying, None if spent else "queue")
+            asked = {"max": retry.max, "interval": retry.intervals, "enqueue_at_front": retry.enqueue_at_front}
+            return Conclusion(retrying, None if spent else "queue", remarks={"retry": asked})
         if not report.own or report.outcome.error:
             return Conclusion(report)
         try:

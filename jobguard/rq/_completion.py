@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rq.job import Job, JobStatus
+from rq.utils import utcformat
 
 from jobguard._model.errors import JobTerminated
 from jobguard._model.states import State
@@ -86,7 +87,21 @@ def _on_success(runner: JobRunner, stock: Callable[..., Any], kwargs: dict[str, 
         return
     if not runner.report.own or runner.report.outcome.error:
         _note_disagreement(runner, "A decorator hid this ending, so RQ has the job as finished.")
-    _let_go(runner, written=runner.write(stock))
+    _let_go(runner, written=_write(runner, stock, kwargs))
+
+
+def _write(runner: JobRunner, action: Callable[[], object], kwargs: dict[str, Any]) -> bool:
+    """RQ saves the whole job with its ending, which would wipe out one that has since been enqueued under its id."""
+    job = runner.rq_job
+
+    def unless_replaced() -> None:
+        glances = _jobs.Glance.many(job.connection, [job.id]) if runner.stored.state.terminal else []
+        if any(glance.created_at != utcformat(job.created_at) for glance in glances):
+            _clean_up(runner, kwargs)
+        else:
+            action()
+
+    return runner.write(unless_replaced)
 
 
 def _note_disagreement(runner: JobRunner, text: str) -> None:
@@ -124,7 +139,7 @@ def _on_failure(runner: JobRunner, stock: Callable[..., Any], kwargs: dict[str, 
         with _jobs.without_retries(job) if is_final else contextlib.nullcontext():
             stock(exc_string=text)
 
-    if not runner.write(fail):
+    if not _write(runner, fail, kwargs):
         runner.patiently(lambda: _clean_up(runner, kwargs))
     # RQ only logs a failure to store this, and then a settler has to.
     glances = runner.patiently(lambda: _jobs.Glance.many(job.connection, [job.id]))

@@ -12,7 +12,7 @@ from redis import Redis
 from rq import Worker
 from rq.exceptions import NoSuchJobError
 from rq.executions import Execution
-from rq.job import Job
+from rq.job import Job, Retry
 from rq.timeouts import JobTimeoutException
 from rq.utils import import_attribute, now
 
@@ -111,7 +111,9 @@ class RqSettling:
         worker = self._stand_in(job)
         # RQ 2.0 reads times back with no zone.
         job.started_at, job.ended_at = (job.started_at or now()).replace(tzinfo=timezone.utc), now()
-        if stored.state != State.SUCCEEDED:
+        if "retry" in stored.remarks and "cancel" not in stored.fields:
+            self._retry(worker, job, Retry(**stored.remarks["retry"]))
+        elif stored.state != State.SUCCEEDED:
             self._fail(worker, job, step, stored.ending)
         elif step.result is not None:
             self._succeed(worker, job, job.serializer.loads(step.result))
@@ -127,6 +129,12 @@ class RqSettling:
         _run_callback(worker, job, "success", result)
         queue, execution = worker.queues[0], _jobs.execution_argument("handle_job_success", worker.execution)
         worker.handle_job_success(job=job, queue=queue, started_job_registry=queue.started_job_registry, **execution)
+
+    def _retry(self, worker: Any, job: Job, retry: Retry) -> None:
+        queue, execution = worker.queues[0], _jobs.execution_argument("handle_job_retry", worker.execution)
+        worker.handle_job_retry(
+            job=job, queue=queue, retry=retry, started_job_registry=queue.started_job_registry, **execution
+        )
 
     def _fail(self, worker: Any, job: Job, step: Step, ending: Ending) -> None:
         if not step.stored.state.terminal:  # the record says that RQ runs it again

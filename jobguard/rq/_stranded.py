@@ -44,12 +44,13 @@ class Stranded:
             for queue in queues:
                 taken: Any = client.lrange(queue.intermediate_queue_key, 0, 99)
                 for glance in Glance.many(client, [job_id.decode() for job_id in taken]):
+                    if glance.status != "queued" or self._is_dealt_with(glance):
+                        continue
                     seen = looks[glance.id, glance.key] = before.get((glance.id, glance.key), 0) + 1
-                    is_stranded = seen >= _LOOKS and glance.status == "queued" and not self._is_dealt_with(glance)
-                    if is_stranded and put_back(client, queue, glance.id, only_stranded=True):
+                    if seen >= _LOOKS and put_back(client, queue, glance.id, only_stranded=True):
                         log.warning("Job %s was taken by a worker that never started it. It is back.", glance.id)
         self._looks, self._looked_at = looks, time.monotonic()
 
     def _is_dealt_with(self, glance: Glance) -> bool:
         stored = self._store.read(glance.id, review=False)
-        return (stored is not None and stored.fields.get("delivery") == glance.key) or is_held(self._store, glance.id)
+        return stored is not None and (stored.fields.get("delivery") == glance.key or "token" in stored.fields)

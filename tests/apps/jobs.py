@@ -257,13 +257,13 @@ def fail_with_undecodable_name():
     raise ValueError(os.fsdecode(b"caf\xe9.csv"))
 
 
-def checkpoint_and_retry():
+def checkpoint_and_retry(interval=0):
     if jobguard.current_attempt().number > 1:
         return "resumed"
     cooperate()
     if "rq" in sys.modules and sys.modules["rq"].get_current_job():
-        return sys.modules["rq"].Retry(max=1)
-    raise sys.modules["celery"].current_task.retry(countdown=0)
+        return sys.modules["rq"].Retry(max=1, interval=interval)
+    raise sys.modules["celery"].current_task.retry(countdown=interval)
 
 
 def cut_chain_short():

@@ -86,7 +86,7 @@ function ops.sweep()
   for _, run in ipairs(call('ZRANGEBYSCORE', EXPIRIES, '-inf', exact(now), 'LIMIT', 0, args.page)) do
     local job = load(run)
     if job then review(job) end
-    call('ZREM', EXPIRIES, run)
+    if not (job and job.token) then call('ZREM', EXPIRIES, run) end  -- a held one is judged once it is let go
   end
   return {confirming and 1 or 0, #overdue, remaining}
 end
