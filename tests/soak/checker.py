@@ -8,6 +8,7 @@ from tests.soak.jobs import KINDS
 
 LIVE = ("queued", "running", "stopping")
 QUEUE_SAYS = {"succeeded": "ok", "killed-by-user": "stopped"}
+_CANCEL_LIMIT, _RECOVERY = 6, 3  # seconds; the first is more than the grace
 
 
 @dataclass
@@ -26,23 +27,31 @@ def check(evidence):
     by_job = defaultdict(lambda: defaultdict(list))
     for event in evidence.events:
         by_job[event["job"]][event["event"]].append(event)
-    kills = [fault for fault in by_job[None]["fault"] if fault["killed"]]
+    faults = by_job[None]["fault"]
     breaches = [("surviving process", event["job"], event["process"]) for event in evidence.survivors]
     dropped = [job for job, events in by_job.items() if events["dropped"]]
     # A fault can cost the transport only the message that is on its way.
-    cuts = [
-        fault for fault in by_job[None]["fault"] if fault["killed"] or fault["name"] in ("cut_off", "restart_redis")
-    ]
+    cuts = [fault for fault in faults if fault["killed"] or fault["name"] in ("cut_off", "restart_redis")]
     if len(dropped) > len(cuts):
         breaches += [("lost job", job, "more were dropped than faults can explain") for job in dropped]
     for job, events in by_job.items():
+        found = list(_check_runs(events))
         if events["submit"] and not events["dropped"]:
-            found = _check_job(events, evidence.records.get(job), evidence.queue.get(job, (None, None)), kills)
-            breaches += [(kind, job, detail) for kind, detail in found]
+            found += _check_job(events, evidence.records.get(job), evidence.queue.get(job, (None, None)), faults)
+        breaches += [(kind, job, detail) for kind, detail in found]
     return breaches
 
 
-def _check_job(events, record, in_queue, kills):
+def _check_runs(events):
+    """What holds even for a job that was dropped, or whose sending raised."""
+    if events["overlap"]:
+        yield "overlapping run", None
+    numbers = [start["number"] for start in events["start"]]
+    if len(set(numbers)) < len(numbers):
+        yield "unrequested run", f"ran as attempts {numbers}"
+
+
+def _check_job(events, record, in_queue, faults):
     submit = events["submit"][0]
     if record is None or (record["state"] == "queued" and not record["attempts"]):
         yield "lost job", record and record["message"]
@@ -52,15 +61,17 @@ def _check_job(events, record, in_queue, kills):
         yield "record left live", record["message"]
         return
 
-    if events["overlap"]:
-        yield "overlapping run", None
     numbers = [start["number"] for start in events["start"]]
     reruns = Counter(attempt["state"] for attempt in attempts[:-1])
-    if len(set(numbers)) < len(numbers) or max(numbers, default=0) > len(attempts):
+    if max(numbers, default=0) > len(attempts):
         yield "unrequested run", f"ran as attempts {numbers}, and the record has {len(attempts)}"
     elif any(count > submit["retry_on"].get(cause, 0) for cause, count in reruns.items()):
         yield "unrequested run", f"rerun after {dict(reruns)}"
+    if reruns[state] < submit["retry_on"].get(state, 0) and not events["ask"]:
+        yield "lost job", f"it was owed a retry after {state}"
     for cancel in events["cancel"]:
+        if any(_undisturbed(cancel["at"], end["at"], events, faults) > _CANCEL_LIMIT for end in events["return"]):
+            yield "ignored cancel", "it ran to its end"
         if len(attempts) > cancel["attempts"] + cancel["just_taken"]:
             yield "unrequested run", "it started after a cancel"
 
@@ -71,7 +82,7 @@ def _check_job(events, record, in_queue, kills):
             yield "surviving process", f"{seen['alive']} lived when the end was recorded"
 
     for attempt in attempts:
-        if not _is_explained(attempt, submit["kind"], events, kills):
+        if not _is_explained(attempt, submit["kind"], events, faults):
             yield "wrong cause", f"a {submit['kind']} job: {attempt['state']}: {attempt['message']}"
     if state != (attempts[-1]["state"] if attempts else None) and not (state == "killed-by-user" and events["ask"]):
         yield "wrong cause", f"{state}: {record['message']}"
@@ -83,7 +94,14 @@ def _check_job(events, record, in_queue, kills):
         yield "missed hook", [hook["state"] for hook in events["hook"]]
 
 
-def _is_explained(attempt, kind, events, kills):
+def _undisturbed(began, ended, events, faults):
+    """The seconds of this span in which no fault, or recovery from one, held up the job's worker or a server."""
+    kin = {pid for start in events["start"] for pid in start["above"]}
+    theirs = [fault for fault in faults if fault["worker"] is None or fault["worker"] in kin]
+    return ended - began - sum(max(0, min(ended, f["until"] + _RECOVERY) - max(began, f["from"])) for f in theirs)
+
+
+def _is_explained(attempt, kind, events, faults):
     state = attempt["state"]
     if state == "killed-by-user":
         return bool(events["ask"])
@@ -93,8 +111,8 @@ def _is_explained(attempt, kind, events, kills):
         kin = {pid for start in starts for pid in (start["process"][0], *start["above"])}
         # One that never got to write, or did so after losing its parents, can't say whose it was.
         is_known = any(len(start["above"]) == 3 for start in starts)
-        in_time = [kill for kill in kills if began <= kill["until"] and kill["from"] <= ended]
+        in_time = [kill for kill in faults if kill["killed"] and began <= kill["until"] and kill["from"] <= ended]
         return any(not is_known or kin & set(kill["killed"]) for kill in in_time)
     if state == "succeeded" and not any(event["number"] == attempt["number"] for event in events["return"]):
         return False
-    return state == KINDS[kind][0]
+    return (state, attempt["reason"]) == KINDS[kind][0]

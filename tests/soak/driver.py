@@ -54,7 +54,7 @@ class Soak:
         ledger.write(self.rig.folder, event, job, **details)
 
     def run(self):
-        (self.rig.folder / "locks").mkdir()
+        (self.rig.folder / "locks").mkdir(exist_ok=True)
         with contextlib.ExitStack() as stack:
             stack.enter_context(transport.witnessed(self.rig.folder))
             for slot in self.slots:
@@ -88,10 +88,10 @@ class Soak:
         try:
             while active or not self.calm.is_set():
                 time.sleep(0.05)
-                for target, (fault, name, began, repair_at, killed) in list(active.items()):
+                for target, (fault, repair_at, details) in list(active.items()):
                     if time.monotonic() >= repair_at:
                         next(fault, None)
-                        self.log("fault", name=name, killed=killed, until=time.time(), **{"from": began})
+                        self.log("fault", until=time.time(), **details)
                         del active[target]
                 for number, slot in enumerate(self.slots):
                     if number not in active and not slot.worker.running:
@@ -104,12 +104,14 @@ class Soak:
                     number = self.random.randrange(len(self.slots))
                     target = deck[-1] if deck[-1] in servers else number
                     if target not in active:
-                        began, strike = time.time(), deck.pop()
-                        self.slots[number].killed = None
-                        fault = strike(self, self.slots[number])
-                        lasts = next(fault)
-                        killed = self.slots[number].killed
-                        active[target] = fault, strike.__name__, began, time.monotonic() + lasts, killed
+                        began, strike, slot = time.time(), deck.pop(), self.slots[number]
+                        slot.killed = None
+                        fault = strike(self, slot)
+                        if (lasts := next(fault, None)) is None:
+                            continue
+                        worker = slot.worker.pid if target == number else None
+                        details = {"name": strike.__name__, "from": began, "killed": slot.killed, "worker": worker}
+                        active[target] = fault, time.monotonic() + lasts, details
                         next_fault = time.monotonic() + self.random.uniform(0, 2 * self.fault_every)
         except Exception as error:
             self.errors.append(error)
@@ -205,7 +207,7 @@ def soak(make_rig, folder, setup, **parameters):
 
 
 def summary(evidence):
-    count = Counter(event.get("name") or event["event"] for event in evidence.events if event["event"] == "fault")
+    count = Counter(event["name"] for event in evidence.events if event["event"] == "fault")
     states = Counter(record["state"] for record in evidence.records.values())
     submitted, dropped = (sum(event["event"] == name for event in evidence.events) for name in ("submit", "dropped"))
     return f"{submitted} jobs, {dropped} dropped by the transport; endings {dict(states)}; faults {dict(count)}"

@@ -1,4 +1,4 @@
-"""The faults. Each is a generator: it strikes, yields for as long as it is to last, and then repairs."""
+"""The faults. Each is a generator: it strikes, yields how long it is to last, and repairs. A miss yields nothing."""
 
 import contextlib
 import signal
@@ -7,29 +7,31 @@ import psutil
 
 
 def _victim(soak, slot, of):
-    """A process of a job that this worker is running, by pid as the job itself reported it."""
+    """A process of a job that this worker is running, by pid as the job itself reported it. None if it runs none."""
     family = {process.pid: process for process in slot.worker.family()}
     for event in reversed(soak.ledger.events()[-200:]):
         if event["event"] == "start" and event["process"][0] in family:
             with contextlib.suppress(psutil.Error, KeyError):
                 guardian = family[event["guardian"]]
-                return {"job": family[event["process"][0]], "guardian": guardian, "runner": guardian.parent()}[of]
+                victim = {"job": family[event["process"][0]], "guardian": guardian, "runner": guardian.parent()}[of]
+                return victim if victim in family.values() else None
     return None
 
 
 def _signal(process, signum):
-    if process is not None:
-        with contextlib.suppress(psutil.Error):
-            process.send_signal(signum)
+    """False if the process has gone."""
+    with contextlib.suppress(psutil.Error):
+        process.send_signal(signum)
+        return True
+    return False
 
 
 def _killing(of):
     def fault(soak, slot):
         victim = _victim(soak, slot, of)
-        if victim is not None and victim in slot.worker.family():
+        if victim and _signal(victim, signal.SIGKILL):
             slot.killed = [victim.pid]
-            _signal(victim, signal.SIGKILL)
-        yield 1
+            yield 1
 
     fault.__name__ = f"kill_{of}"
     return fault
@@ -38,10 +40,9 @@ def _killing(of):
 def _freezing(of):
     def fault(soak, slot):
         victim = _victim(soak, slot, of)
-        victim = victim if victim in slot.worker.family() else None
-        _signal(victim, signal.SIGSTOP)
-        yield soak.random.uniform(1, 8)
-        _signal(victim, signal.SIGCONT)
+        if victim and _signal(victim, signal.SIGSTOP):
+            yield soak.random.uniform(1, 8)
+            _signal(victim, signal.SIGCONT)
 
     fault.__name__ = f"freeze_{of}"
     return fault

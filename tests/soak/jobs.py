@@ -12,16 +12,21 @@ import psutil
 import jobguard
 from tests.soak import ledger
 
-# Each kind's ending when nothing interferes, its options, and its share of the mix.
+_SUCCEEDS = "succeeded", None
+# A long job outlasts the 7 s in which a worker is found lost, and the visibility timeout.
+_STEPS = {"quick": 0, "long": 600}
+
+# Each kind's state and reason when nothing interferes, its options, and its share of the mix.
 KINDS = {
-    "quick": ("succeeded", {}, 40),
-    "slow": ("succeeded", {}, 10),
-    "listening": ("succeeded", {}, 15),
-    "parent": ("succeeded", {}, 8),
-    "raises": ("failed", {}, 10),
-    "segfaults": ("crashed", {}, 6),
-    "hogs": ("oom", {"max_memory": "60MiB"}, 5),
-    "overruns": ("timeout", {"max_runtime": 0.3}, 6),
+    "quick": (_SUCCEEDS, {}, 39),
+    "long": (_SUCCEEDS, {}, 1),
+    "slow": (_SUCCEEDS, {}, 10),
+    "listening": (_SUCCEEDS, {}, 15),
+    "parent": (_SUCCEEDS, {}, 8),
+    "raises": (("failed", "exception"), {}, 10),
+    "segfaults": (("crashed", "segfault"), {}, 6),
+    "hogs": (("oom", "limit"), {"max_memory": "60MiB"}, 5),
+    "overruns": (("timeout", "runtime"), {"max_runtime": 0.3}, 6),
 }
 
 
@@ -65,8 +70,8 @@ def run(kind):
     if kind == "parent":
         child = subprocess.Popen(["sleep", "200"], start_new_session=True)
         ledger.write(".", "child", job, number=number, process=_identity(child.pid))
-    for step in range(0 if kind == "quick" else 15):
-        jobguard.progress(step, total=15)
+    for step in range(_STEPS.get(kind, 15)):
+        jobguard.progress(step)
         if kind == "listening" and jobguard.should_stop():
             return "stopped"
         time.sleep(0.02)
