@@ -22,6 +22,7 @@ from jobguard._model.units import format_duration
 from jobguard._process.forking import ALWAYS_FORK
 from jobguard._process.plan import Limits, Plan, Work
 from jobguard._process.supervisor import Report, Supervised
+from jobguard._rota import Rota
 from jobguard._store.connection import patiently, reaching
 from jobguard._store.store import PREFIX, Step, Store
 
@@ -45,7 +46,7 @@ class Settling(Protocol):
         """The scopes that this process can settle."""
 
     def patrol(self) -> None:
-        """Called about once a second, in the settler's thread, for whatever else the queue may have dropped."""
+        """Called about once a second by a settler on duty, for whatever else the queue may have dropped."""
 
     def write(self, step: Step) -> None:
         """Bring the queue's own record into line with ours."""
@@ -83,6 +84,7 @@ class Settler:
         self._thread = threading.Thread(target=self._run, name="jobguard-settler", daemon=True)
         self._subscription: Any = None
         self._subscribed: list[str] = []
+        self._rota = Rota(store)
         self._swept = 0.0
         self._notifier: Any = None
         if notifies and wants_notifications():
@@ -112,12 +114,10 @@ class Settler:
     def _run(self) -> None:
         while not self._stopping.is_set():
             try:
-                if time.monotonic() - self._swept >= 1:
-                    self._swept = time.monotonic()
-                    self._store.sweep()
-                    self._settling.patrol()
-                self.take_due()
-                self._await_nudge()
+                channels = [f"{PREFIX}todo:{scope}" for scope in self._settling.scopes()]
+                if self._rota.has_turn(channels) or self._running:
+                    self._take_turn()
+                self._await_nudge(channels)
             except Exception as error:
                 if not isinstance(error, StoreUnavailable):
                     log.exception("Could not settle ended jobs. Trying again.")
@@ -126,8 +126,14 @@ class Settler:
         if self._subscription:
             self._subscription.close()
 
-    def _await_nudge(self) -> None:
-        channels = [f"{PREFIX}todo:{scope}" for scope in self._settling.scopes()]
+    def _take_turn(self) -> None:
+        if time.monotonic() - self._swept >= 1:
+            self._swept = time.monotonic()
+            self._store.sweep()
+            self._settling.patrol()
+        self.take_due()
+
+    def _await_nudge(self, channels: list[str]) -> None:
         if not channels:
             self._stopping.wait(1)
             return

@@ -1,0 +1,40 @@
+"""In a large fleet, few settlers ask Redis for work each second."""
+
+import contextlib
+
+from jobguard import _rota
+from jobguard._store.store import Store
+from tests.apps import jobs
+
+
+@contextlib.contextmanager
+def listeners(server, count, channel):
+    with contextlib.ExitStack() as stack:
+        for _ in range(count):
+            subscription = stack.enter_context(server.client().pubsub())
+            subscription.subscribe(channel)
+            assert subscription.get_message(timeout=60)
+        yield
+
+
+def test_few_of_a_crowd_are_on_duty_and_all_who_serve_a_rare_scope(server, monkeypatch):
+    def on_duty(*channels):
+        rotas = [_rota.Rota(store) for _ in range(300)]
+        assert all(rota.has_turn(channels) for rota in rotas)
+        return sum(rota.has_turn(channels) for rota in rotas)
+
+    store = Store(server.url)
+    monkeypatch.setattr(_rota, "RECOUNT", 3600)
+    with listeners(server, 300, "crowded"), listeners(server, _rota.ON_DUTY, "rare"):
+        assert 0 < on_duty("crowded") < 60
+        assert on_duty("crowded", "rare") == 300
+
+
+def test_a_worker_that_is_off_duty_settles_when_those_on_duty_do_not(make_rig):
+    rig = make_rig("rq")
+    (rig.folder / "off_duty.py").write_text("from jobguard import _rota; _rota.ON_DUTY, _rota.RECOUNT = 0, 2")
+    rig.start_worker("-c", "off_duty")
+
+    job_id = rig.submit(jobs.fail)
+
+    assert rig.noted("on_end")["id"] == job_id
