@@ -1,5 +1,11 @@
-"""A job that does nothing, in a module that imports nothing, so that a stock worker pays for no import."""
+"""Jobs in a module that imports next to nothing, so that a stock worker pays for no import."""
+
+import time
 
 
 def nothing() -> None:
     pass
+
+
+def hold() -> None:
+    time.sleep(3600)

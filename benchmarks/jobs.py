@@ -27,15 +27,24 @@ def await_stop() -> None:
     note("told", time.monotonic())
 
 
-def allocate(mebibytes: int) -> None:
-    """As fast as it can, in ordinary pages, keeping a count that outlives it in a file."""
+def _fork_loaders(count: int) -> None:
+    for _ in range(count):
+        if os.fork() == 0:
+            time.sleep(120)
+            os._exit(0)
+
+
+def allocate(mebibytes: int, loaders: int) -> None:
+    """As fast as it can, in ordinary pages, keeping a count that outlives it in a file. Loaders share 200 MiB."""
     import mmap
 
     with open("allocated", "w+b") as file:
         file.truncate(8)
         count = memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
     kept = []
-    for _ in range(mebibytes):
+    for number in range(mebibytes):
+        if number == 200:
+            _fork_loaders(loaders)
         kept.append(b"x" * MIB)
         count[0] += MIB
     time.sleep(60)
@@ -44,11 +53,8 @@ def allocate(mebibytes: int) -> None:
 def sit(mebibytes: int, loaders: int) -> None:
     """Hold memory that forked loaders share, report progress ten times a second, and print each second."""
     data = b"x" * (mebibytes * MIB)
-    for _ in range(loaders):
-        if os.fork() == 0:
-            time.sleep(120)
-            os._exit(0)
-    note("started", {"parent": os.getppid()})
+    _fork_loaders(loaders)
+    note("started", {"pid": os.getpid()})
     for step in range(1200):
         jobguard.progress(step, loss=1 / len(data))
         if step % 10 == 0:

@@ -6,8 +6,9 @@ import psutil
 
 from benchmarks.per_job import drain
 from benchmarks.setting import rigs, show
+from tests.apps import jobs
 
-WARM_UP, JOBS = 1000, 10_000
+BATCH, JOBS = 1000, 10_000
 
 
 def _held(worker: Any) -> str:
@@ -18,13 +19,26 @@ def _held(worker: Any) -> str:
     return f"{memory:.1f} MB, {descriptors} descriptors, {threads} threads"
 
 
+def _work(rig: Any, worker: Any) -> None:
+    """One batch: 20 jobs each that raise, crash and are retried, and are cancelled as they run, all with a hook."""
+    hooks = len(rig.lines("on_end"))
+    for _ in range(20):
+        rig.submit(jobs.fail)
+        rig.submit(jobs.segfault, retry_on={"crashed": 1})
+        job_id = rig.submit(jobs.cooperate)
+        rig.reached(job_id, lambda record: record.state == "running")
+        rig.client.cancel(job_id)
+    rig.noted("on_end", hooks + 60)
+    drain(rig, worker, BATCH - 61)
+
+
 def main() -> None:
     for kind in ("rq", "celery"):
         with rigs() as make:
             rig = make(kind)
             worker = rig.start_worker()
-            drain(rig, worker, WARM_UP)
-            show(f"{kind}: after {WARM_UP:,} jobs", _held(worker))
-            for _ in range(JOBS // 1000):
-                drain(rig, worker, 1000)
+            _work(rig, worker)
+            show(f"{kind}: after {BATCH:,} jobs", _held(worker))
+            for _ in range(JOBS // BATCH):
+                _work(rig, worker)
             show(f"{kind}: after {JOBS:,} more", _held(worker))

@@ -31,16 +31,19 @@ def _cancels(rig: Any) -> None:
     show(f"cancel() until should_stop(), {rig.kind}", f"median {statistics.median(delays):.1f} ms, p99 {p99:.1f} ms")
 
 
-def _overshoot(rig: Any, cgroups: str) -> None:
+def _overshoot(rig: Any, cgroups: str, loaders: int) -> None:
+    """By the job's own count or by the recorded peak, whichever is higher."""
     worker = rig.start_worker(JOBGUARD_CGROUPS=cgroups)
     over = []
     for _ in range(OVERSHOOTS):
-        job_id = rig.submit(jobs.call, "benchmarks.jobs:allocate", 2000, max_memory=LIMIT)
+        job_id = rig.submit(jobs.call, "benchmarks.jobs:allocate", 2000, loaders, max_memory=LIMIT)
         record = rig.wait(job_id)
         assert record.state == "oom", record.message
-        over.append(max(0, int.from_bytes((rig.folder / "allocated").read_bytes(), "little") - LIMIT) / 1e6)
+        allocated = int.from_bytes((rig.folder / "allocated").read_bytes(), "little")
+        over.append(max(0, allocated - LIMIT, (record.peak_memory or 0) - LIMIT) / 1e6)
     path = record.attempts[0].evidence.enforcement
-    show(f"Overshoot of a 500 MiB limit ({path})", f"median {statistics.median(over):.0f} MB, worst {max(over):.0f} MB")
+    figures = f"median {statistics.median(over):.0f} MB, worst {max(over):.0f} MB"
+    show(f"Overshoot of a 500 MiB limit ({path}), with {loaders} forked loaders", figures)
     worker.kill_all()
 
 
@@ -81,7 +84,8 @@ def main() -> None:
                 _calls(rig)
             worker.kill_all()
         for cgroups in ("off", "on"):
-            _overshoot(make("rq"), cgroups)
+            for loaders in (0, 4):
+                _overshoot(make("rq"), cgroups, loaders)
         _kills(make("rq"))
         for kind in ("rq", "rq-stock", "celery"):
             _orphans(make(kind))

@@ -7,36 +7,53 @@ import psutil
 
 from benchmarks.setting import rigs, show
 from tests.apps import jobs
+from tests.support.nvml import StandIn
 
 SETTLE, WINDOW = 20, 60
+FAR, NEAR = (100, 0, "8GiB"), (3815, 4, "4.2GB")
+# The queue, the job's MiB, loaders and limit, the cgroups setting, and whether there is an NVML.
+CASES = {
+    "far from the limit, RQ": ("rq", FAR, "off", False),
+    "far from the limit, Celery": ("celery", FAR, "off", False),
+    "far from the limit, RQ, cgroups allowed": ("rq", FAR, "on", False),
+    "far from the limit, RQ, NVML's stand-in": ("rq", FAR, "off", True),
+    "4 GB and four loaders under 4.2 GB, RQ": ("rq", NEAR, "off", False),
+}
 
 
-def _cpu(pid: int) -> float:
-    """The process's CPU clock, which counts its ended threads too. The id is as clock_getcpuclockid makes it."""
-    return time.clock_gettime((~pid << 3) | 2)
+def _cpu(processes: list[psutil.Process]) -> float:
+    """By their CPU clocks, which count ended threads too. The id is as clock_getcpuclockid makes it."""
+    return sum(time.clock_gettime((~process.pid << 3) | 2) for process in processes)
 
 
-def _measure(make: Any, title: str, mebibytes: int, loaders: int, limit: str, cgroups: str) -> None:
-    rig, idle_rig = make("rq"), make("rq")
-    worker, idle = rig.start_worker(JOBGUARD_CGROUPS=cgroups), idle_rig.start_worker()
-    job_id = rig.submit(jobs.call, "benchmarks.jobs:sit", mebibytes, loaders, max_memory=limit)
-    guardian = rig.noted("started")["parent"]
+def _measure(make: Any, title: str, kind: str, job: tuple[int, int, str], cgroups: str, has_nvml: bool) -> None:
+    rig, idle_rig = make(kind), make(kind)
+    env = StandIn(rig.folder).env if has_nvml else {}
+    worker, idle = rig.start_worker(JOBGUARD_CGROUPS=cgroups, **env), idle_rig.start_worker()
+    workers = worker.family()
+    job_id = rig.submit(jobs.call, "benchmarks.jobs:sit", *job[:2], max_memory=job[2])
+    root = psutil.Process(rig.noted("started")["pid"])
     time.sleep(SETTLE)
-    before = _cpu(guardian), _cpu(worker.pid), _cpu(idle.pid)
+    others = {*workers, root, *root.children()}
+    helpers = [process for process in psutil.Process(worker.pid).children(recursive=True) if process not in others]
+    groups = helpers, workers, idle.family()
+    before = [_cpu(group) for group in groups]
     time.sleep(WINDOW)
-    after = _cpu(guardian), _cpu(worker.pid), _cpu(idle.pid)
-    in_guardian, in_worker, when_idle = ((end - start) / WINDOW for start, end in zip(before, after, strict=True))
+    after = [_cpu(group) for group in groups]
+    in_helpers, in_worker, when_idle = ((end - start) / WINDOW for start, end in zip(before, after, strict=True))
     record = rig.client.get(job_id)
     assert record.state == "running", record.message
     added = in_worker - when_idle
-    path = record.attempts[0].evidence.enforcement
-    show(f"CPU, {title} ({path})", f"{in_guardian + added:.2%} (guardian {in_guardian:.2%}, worker {added:.2%})")
-    show("  the guardian's private memory", f"{psutil.Process(guardian).memory_full_info().uss / 1e6:.1f} MB")
+    private = sum(process.memory_full_info().uss for process in helpers) / 1e6
+    show(
+        f"{title} ({record.attempts[0].evidence.enforcement})",
+        f"{in_helpers + added:.2%} of a core (worker {added:.2%}), {private:.1f} MB in {len(helpers)} process(es)",
+    )
     for program in (worker, idle):
         program.kill_all()
 
 
 def main() -> None:
     with rigs() as make:
-        _measure(make, "100 MiB under an 8 GiB limit", 100, 0, "8GiB", "off")
-        _measure(make, "4 GB and four loaders under a 4.2 GB limit", 3815, 4, "4.2GB", "off")
+        for title, case in CASES.items():
+            _measure(make, title, *case)
