@@ -8,14 +8,10 @@ import pytest
 import jobguard
 from jobguard.testing import FakeAttempt
 from tests.apps import jobs
+from tests.support.manual import blocks
 from tests.support.processes import ROOT, script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language, *, skipped=True):
-    found = re.findall(rf"^(<!-- skip: next -->\n+)?```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
-    return [code for skip, code in found if skipped or not skip]
 
 
 @pytest.mark.parametrize("kind", ["celery", "rq"])
@@ -45,6 +41,19 @@ def test_python_examples_run_and_fragments_compile(make_rig, page):
     program = rig.run([sys.executable, "example.py"], REDIS_URL=rig.server.url, JOBGUARD_REDIS_URL=rig.server.url)
 
     assert program.wait() == 0, program.log
+
+
+def test_the_readme_example_cancels(make_rig):
+    rig = make_rig("celery")
+    head = f"from celery import Celery\napp, config = Celery(broker={rig.server.url!r}), {{}}\n"
+    (rig.folder / "example.py").write_text(
+        head + blocks(ROOT / "README.md", "python")[0] + "print(record.state, record.message)"
+    )
+
+    user = rig.run([sys.executable, "example.py"])
+
+    assert user.wait() == 0, user.log
+    assert user.log.startswith("killed-by-user Cancelled by user:42")
 
 
 def test_the_halving_example_halves():

@@ -162,6 +162,7 @@ def machine_for(url):
 
 
 @pytest.mark.core
+@pytest.mark.timeout(400)
 def test_every_order_of_events_keeps_the_promises(tmp_path):
     with RedisServer(tmp_path) as server:
         run_state_machine_as_test(machine_for(server.url), settings=settings(max_examples=50, stateful_step_count=30))

@@ -1,5 +1,6 @@
 """Tiny trainings under Lightning and the Hugging Face Trainer, each interrupted once where it is told to be."""
 
+import functools
 import multiprocessing
 import os
 
@@ -58,6 +59,33 @@ def train(framework, fault=None, settings=None, ranks=1):
         process.join()
     assert [process.exitcode for process in processes] == [0, 0]
     return None
+
+
+def run_example(framework, code):
+    """A fragment of the manual, among the names that it takes for granted."""
+
+    class Idle(lightning.LightningModule):
+        def training_step(self, batch, index):
+            return self.weight.square()
+
+        def train_dataloader(self):
+            return DataLoader(torch.ones(2))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    names = {"jobguard": jobguard, "last_checkpoint": lambda: None}
+    if framework == "lightning":
+        names |= {"Trainer": functools.partial(lightning.Trainer, max_epochs=1, logger=False), "model": Idle()}
+        names["model"].weight = torch.nn.Parameter(torch.ones(()))
+    else:
+        names |= {
+            "Trainer": Trainer,
+            "model": Model(transformers.GPT2Config(vocab_size=16, n_positions=4, n_embd=8, n_layer=1, n_head=1)),
+            "args": transformers.TrainingArguments("example", use_cpu=True, max_steps=2, report_to="none"),
+            "data": [{"input_ids": row, "labels": row} for row in torch.randint(16, (2, 4))],
+        }
+    exec(code, names)
 
 
 def _as_rank(rank, fit, run, *args):

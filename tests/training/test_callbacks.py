@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.manual import blocks
+from tests.support.processes import ROOT
 from tests.training.driving import needs, start_preloaded, submit
 
 pytestmark = needs("torch", "lightning", "pytorch_lightning", "transformers", "accelerate")
@@ -136,3 +138,14 @@ def test_a_trainer_that_saves_only_on_a_new_best_still_saves_a_stop(rig):
 
     assert record.attempts[0].progress.info["checkpoint"].endswith(f"checkpoint-{stopped['step']}")
     assert (stopped["train"], resumed["train"]) == (18, 6)
+
+
+@ON_ONE_QUEUE
+@BOTH
+def test_the_manual_s_example_trains_and_reports(rig, framework):
+    (code,) = [code for code in blocks(ROOT / "docs" / "training.md", "python") if f"jobguard.{framework}" in code]
+
+    record = rig.wait(submit(rig, "training_frameworks:run_example", framework, code))
+
+    assert record.state == "succeeded", f"{record.message}\n{record.stack}"
+    assert (record.progress.step, record.progress.total) == (2, 2)
