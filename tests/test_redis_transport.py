@@ -58,6 +58,19 @@ def test_a_countdown_outlasts_the_visibility_timeout_on_an_idle_worker(make_rig)
     control.noted("ran", 2)
 
 
+def test_a_countdown_is_not_delivered_again_and_again(celery_rig):
+    """Each delivery on this transport is a chance to lose the message."""
+    rig, raw = celery_rig, celery_rig.server.client()
+    rig.start_worker()
+    rig.submit(jobs.echo, delay=3600)
+    (tag,) = until(lambda: raw.hkeys("unacked"))
+    seen = set()
+
+    until(lambda: seen.add(raw.zscore("unacked_index", tag)) or len(seen - {None}) > 2, "two renewals")
+
+    assert b'"redelivered"' not in raw.hget("unacked", tag)
+
+
 @pytest.mark.core
 def test_a_full_worker_leaves_waiting_jobs_to_an_idle_one_and_keeps_their_order(celery_rig):
     rig = celery_rig

@@ -1,8 +1,9 @@
-"""What the gate does to the broker: pause, resume, and give messages back. Only the worker's loop calls it."""
+"""What the gate does to the broker: pause, resume, renew, and give back. Only the worker's loop calls it."""
 
 from __future__ import annotations
 
 import contextlib
+import time
 from queue import Empty
 from typing import Any
 
@@ -66,6 +67,17 @@ class Broker:
         if self.paused:
             self.paused = False
             self._tasks.consume()
+
+    def renew(self, message: Any) -> bool:
+        """Start a message's visibility timeout again. False if that can't be done, or if it has been taken back.
+
+        On the Redis transport this is safer than giving it back, since a fault can lose a message at each delivery.
+        """
+        if self.kind != "redis":
+            return False
+        channel = message.channel
+        with channel.conn_or_acquire() as client:
+            return bool(client.zadd(channel.unacked_index_key, {message.delivery_tag: time.time()}, xx=True, ch=True))
 
     def give_back(self, message: Any, *, to_front: bool) -> None:
         counts = (message.headers.get(name) or 0 for name in ("x-delivery-count", "x-acquired-count"))

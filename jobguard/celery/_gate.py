@@ -2,7 +2,7 @@
 
 A guarded job's message is stored under a lease and acknowledged before the job starts. Any other message
 that can't go to the pool yet, because guarded jobs fill every slot or because it isn't due, is held for a
-moment and then given back. So nothing stays unacknowledged for long, whatever the broker's timeout is.
+moment and then given back or renewed. So none runs into the broker's timeout, whatever that is.
 """
 
 from __future__ import annotations
@@ -191,7 +191,11 @@ class Gate:
             return
         hold = min(self._broker.longest_hold, max(_SHORTEST_HOLD, count / _RETURNS_A_SECOND))
         for held in self._ready + self._early:
-            if now - held.since >= hold and self._broker.can_give_back(held.message):
+            if now - held.since < hold or not self._broker.can_give_back(held.message):
+                continue
+            if held.due > now and self._broker.renew(held.message):
+                held.since = now
+            else:
                 self._forget(held)
                 self._broker.give_back(held.message, to_front=False)
 
