@@ -63,9 +63,9 @@ def _die_if(point):
     if _current.partition("_")[2] != point or os.path.exists(f"{_current}.struck"):
         return
     open(f"{_current}.struck", "w").close()
-    # The worker comes last, since Celery's pool processes die with it.
     family = [] if os.environ.get("TEST_KILL_ALONE") else [*_worker.children(recursive=True), _worker]
     others = [process for process in family if process.pid != os.getpid()]
+    others.sort(key=lambda process: process.pid == os.getppid())  # last, since this process may die with its parent
     for signum in (signal.SIGSTOP, signal.SIGKILL):
         for process in others:
             try:
