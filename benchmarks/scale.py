@@ -30,7 +30,7 @@ def _settle(store: Store, workers: int) -> None:
     for number in range(_rota.ON_DUTY + counting):
         if number < counting:
             _rota.Rota(store).has_turn(["todo"])
-        store.sweep()
+        store.sweep(shared=True)
         store.borrow(["rq:gpu"], 10)
 
 

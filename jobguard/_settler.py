@@ -129,7 +129,7 @@ class Settler:
     def _take_turn(self) -> None:
         if time.monotonic() - self._swept >= 1:
             self._swept = time.monotonic()
-            self._store.sweep()
+            self._store.sweep(shared=True)
             self._settling.patrol()
         self.take_due()
 

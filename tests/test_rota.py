@@ -5,6 +5,7 @@ import contextlib
 from jobguard import _rota
 from jobguard._store.store import Store
 from tests.apps import jobs
+from tests.support.waiting import until
 
 
 @contextlib.contextmanager
@@ -28,6 +29,20 @@ def test_few_of_a_crowd_are_on_duty_and_all_who_serve_a_rare_scope(server, monke
     with listeners(server, 300, "crowded"), listeners(server, _rota.ON_DUTY, "rare"):
         assert 0 < on_duty("crowded") < 60
         assert on_duty("crowded", "rare") == 300
+
+
+def test_a_settler_leaves_the_leases_alone_if_another_has_just_reviewed_them(server):
+    store, raw = Store(server.url), server.client()
+    raw.zadd("jobguard:v1:leases", {"of an expired record": 0})
+    raw.set("jobguard:v1:swept", 1)
+
+    store.sweep(shared=True)
+    assert raw.zcard("jobguard:v1:leases") == 1
+    raw.delete("jobguard:v1:swept")
+    store.sweep(shared=True)
+
+    assert raw.zcard("jobguard:v1:leases") == 0
+    until(lambda: not raw.exists("jobguard:v1:swept"))
 
 
 def test_a_worker_that_is_off_duty_settles_when_those_on_duty_do_not(make_rig):

@@ -169,11 +169,16 @@ class Store:
             runs: Any = self.redis.mget([f"{PREFIX}id:{job_id}" for job_id in job_ids]) if job_ids else []
         return {job_id for job_id, run in zip(job_ids, runs, strict=True) if run}
 
-    def sweep(self) -> bool:
-        """Review every overdue lease. True if a loss is still being confirmed."""
-        confirming, offset = False, 0
+    def sweep(self, *, shared: bool = False) -> bool:
+        """Review every overdue lease. True if a loss is still being confirmed.
+
+        A `shared` sweep is skipped if another has just been made. After an outage every lease is overdue, and if each
+        settler reviewed them all, Redis would have no time left for the heartbeats that end this.
+        """
+        confirming, offset, skip = False, 0, shared
         while True:
-            doubtful, seen, remaining = self.call("sweep", offset=offset, page=_SWEEP_PAGE)
+            doubtful, seen, remaining = self.call("sweep", offset=offset, page=_SWEEP_PAGE, skip=skip, shared=shared)
+            skip = False
             confirming = confirming or bool(doubtful)
             offset += remaining
             if seen < _SWEEP_PAGE:

@@ -5,6 +5,7 @@ local CONFIRM = 3       -- how long we must watch the silence ourselves, with Re
 local BLINK = 4         -- a longer gap between our looks may have been Redis's own absence
 local AFTER_RESTART = 15
 local LEAST_LOST_AFTER = 3
+local SWEPT = PREFIX .. 'swept'
 
 local server_id
 local function this_server()
@@ -72,6 +73,8 @@ end
 
 -- Review one page of the overdue leases and expired messages.
 function ops.sweep()
+  if args.skip and call('EXISTS', SWEPT) == 1 then return {0, 0, 0} end
+  if args.shared then call('SET', SWEPT, 1, 'PX', 500) end
   local overdue = call('ZRANGEBYSCORE', LEASES, '-inf', exact(now - LEAST_LOST_AFTER), 'LIMIT', args.offset, args.page)
   local confirming, remaining = false, 0
   for _, run in ipairs(overdue) do
