@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import time
 from dataclasses import replace
 from datetime import datetime, timezone
@@ -27,6 +28,17 @@ from jobguard.rq._jobs import ENDED, WAITING, Glance
 
 _THROUGH_RQ = Cancel("cancel", "Cancelled through RQ's own job.cancel(), which doesn't say by whom.")
 _SEARCHED_FOR_A_NAME = 1000  # the newest jobs of each queue and registry, since RQ has no index of names
+_SIFTED_AT_ONCE = 500
+_SIFT = """
+local found = {}
+for i = 3, #ARGV do
+  local description = redis.pcall('HGET', ARGV[1] .. ARGV[i], 'description')
+  if string.find(type(description) == 'string' and description or '', ARGV[2], 1, true) then
+    found[#found + 1] = ARGV[i]
+  end
+end
+return found
+"""
 
 
 def configured_redis() -> None:
@@ -166,7 +178,8 @@ def waiting(store: Store, selection: Selection, limit: int) -> list[JobRecord]:
     depth = max(limit, _SEARCHED_FOR_A_NAME) if selection.name else limit
     for client in _connections.holding_jobs(store):
         with connection.reaching(client):
-            glances = Glance.many(client, _waiting_ids(client, selection.queue, depth))
+            job_ids = _waiting_ids(client, selection.queue, depth)
+            glances = Glance.many(client, _maybe_named(client, job_ids, selection.name) if selection.name else job_ids)
         glances = [
             glance
             for glance in sorted(glances, key=lambda glance: glance.created_at, reverse=True)
@@ -180,6 +193,15 @@ def waiting(store: Store, selection: Selection, limit: int) -> list[JobRecord]:
             if (stored is None or glance.is_rerun_of(stored)) and (record := _unrecorded(glance)):
                 records.append(record)
     return records
+
+
+def _maybe_named(client: Redis, job_ids: list[str], name: str) -> list[str]:
+    """Drop in Redis most of the jobs that have another name, which is far quicker than reading them."""
+    plain = re.sub(r"(?as)[^\w:-].*", "", name.rstrip(".").rpartition(".")[2])  # a name is made printable, and cut
+    pipeline = client.pipeline(transaction=False)
+    for start in range(0, len(job_ids), _SIFTED_AT_ONCE):
+        pipeline.eval(_SIFT, 0, Job.redis_job_namespace_prefix, plain, *job_ids[start : start + _SIFTED_AT_ONCE])
+    return [job_id.decode() for found in pipeline.execute() for job_id in found]
 
 
 def _waiting_ids(client: Redis, queue: str | None, limit: int) -> list[str]:
