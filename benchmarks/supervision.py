@@ -11,13 +11,14 @@ from tests.support.nvml import StandIn
 
 SETTLE, WINDOW = 20, 60
 FAR, NEAR = (100, 0, "8GiB"), (3815, 4, "4.2GB")
-# The queue, the job's MiB, loaders and limit, the cgroups setting, and whether there is an NVML.
+# The queue, the job's MiB, loaders and limit, the cgroups setting, and the GPU options if there is an NVML.
 CASES = {
-    "far from the limit, RQ": ("rq", FAR, "off", False),
-    "far from the limit, Celery": ("celery", FAR, "off", False),
-    "far from the limit, RQ, cgroups allowed": ("rq", FAR, "on", False),
-    "far from the limit, RQ, NVML's stand-in": ("rq", FAR, "off", True),
-    "4 GB and four loaders under 4.2 GB, RQ": ("rq", NEAR, "off", False),
+    "far from the limit, RQ": ("rq", FAR, "off", None),
+    "far from the limit, Celery": ("celery", FAR, "off", None),
+    "far from the limit, RQ, cgroups allowed": ("rq", FAR, "on", None),
+    "far from the limit, RQ, NVML's stand-in": ("rq", FAR, "off", {}),
+    "the same with max_gpu_memory": ("rq", FAR, "off", {"max_gpu_memory": "8GiB"}),
+    "4 GB and four loaders under 4.2 GB, RQ": ("rq", NEAR, "off", None),
 }
 
 
@@ -26,12 +27,12 @@ def _cpu(processes: list[psutil.Process]) -> float:
     return sum(time.clock_gettime((~process.pid << 3) | 2) for process in processes)
 
 
-def _measure(make: Any, title: str, kind: str, job: tuple[int, int, str], cgroups: str, has_nvml: bool) -> None:
+def _measure(make: Any, title: str, kind: str, job: tuple[int, int, str], cgroups: str, gpu: Any) -> None:
     rig, idle_rig = make(kind), make(kind)
-    env = StandIn(rig.folder).env if has_nvml else {}
+    env = StandIn(rig.folder).env if gpu is not None else {}
     worker, idle = rig.start_worker(JOBGUARD_CGROUPS=cgroups, **env), idle_rig.start_worker()
     workers = worker.family()
-    job_id = rig.submit(jobs.call, "benchmarks.jobs:sit", *job[:2], max_memory=job[2])
+    job_id = rig.submit(jobs.call, "benchmarks.jobs:sit", *job[:2], max_memory=job[2], **(gpu or {}))
     root = psutil.Process(rig.noted("started")["pid"])
     time.sleep(SETTLE)
     others = {*workers, root, *root.children()}

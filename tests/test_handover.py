@@ -92,7 +92,8 @@ def test_a_result_that_the_guardian_cannot_read_does_not_make_the_job_a_failure(
 
 def test_the_guardian_keeps_the_lease_while_it_waits_for_gpu_memory(make_rig, tmp_path):
     rig, gpus = make_rig("rq"), StandIn(tmp_path)
-    (rig.folder / "patient.py").write_text("from jobguard._process import gpu; gpu._RELEASE_WAIT = 120")
+    long_running = "from jobguard._process import gpu, guardian; gpu._RELEASE_WAIT, guardian._YOUNG = 120, 0"
+    (rig.folder / "patient.py").write_text(long_running)
     worker = rig.start_worker("-c", "patient", **gpus.env)
     job_id = rig.submit(jobs.call, "tests.limits.gpu_jobs:use", {"size": 1 << 30, "lingers": True})
     record = rig.reached(job_id, lambda record: record.attempts and record.attempts[0].evidence.gpu_memory)

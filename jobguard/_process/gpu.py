@@ -67,6 +67,7 @@ class GpuWatch:
         self.channel: Channel | None = None
         self._tree, self._page = job, page
         self._probe: int | None = None
+        self._relaxed = False
         self._heard = self._polled = time.monotonic()
         self._restart_at, self._restart_delay = math.inf, 1.0
         self._holders: set[int] = set()
@@ -98,6 +99,7 @@ class GpuWatch:
                 os._exit(0)
         theirs.close()
         self.channel, self._probe, self._heard = ours, pid, time.monotonic()
+        self._relaxed = False
         self._tree.helpers.add(pid)
 
     def _give_up_for_now(self, fault: str) -> None:
@@ -105,7 +107,8 @@ class GpuWatch:
         self._restart_at = time.monotonic() + self._restart_delay
         self._restart_delay *= 4
 
-    def poll(self, now: float) -> None:
+    def poll(self, now: float, *, relaxed: bool) -> None:
+        """With `relaxed` the figures are only for the record, and NVML is read less often."""
         if now - self._polled > _FROZEN:  # so was the reader, most likely, and that is no silence
             self._heard = now
         self._polled = now
@@ -113,6 +116,9 @@ class GpuWatch:
             self._restart_at = math.inf
             self._start_probe()
         if self.channel:
+            if relaxed != self._relaxed:
+                self._relaxed = relaxed
+                self.channel.send(relaxed=relaxed)
             for survey in self.channel.receive()[-1:]:
                 self._heard = now
                 self._attribute(survey)

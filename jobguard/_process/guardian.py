@@ -296,7 +296,7 @@ class _Guardian:
             self.gpu = GpuWatch(self.tree, self.page)
         if self.gpu is None:
             return
-        self.gpu.poll(now)
+        self.gpu.poll(now, relaxed=not limit and now - self.started > _YOUNG)
         self.witness.see_gpu(self.gpu, now)
         for device, used in self.gpu.use.items():
             if limit and used > limit:
