@@ -32,18 +32,19 @@ def _cancels(rig: Any) -> None:
 
 
 def _overshoot(rig: Any, cgroups: str, loaders: int) -> None:
-    """By the job's own count or by the recorded peak, whichever is higher."""
     worker = rig.start_worker(JOBGUARD_CGROUPS=cgroups)
-    over = []
+    over: dict[str, list[float]] = {"allocated": [], "recorded peak": []}
     for _ in range(OVERSHOOTS):
         job_id = rig.submit(jobs.call, "benchmarks.jobs:allocate", 2000, loaders, max_memory=LIMIT)
         record = rig.wait(job_id)
         assert record.state == "oom", record.message
         allocated = int.from_bytes((rig.folder / "allocated").read_bytes(), "little")
-        over.append(max(0, allocated - LIMIT, (record.peak_memory or 0) - LIMIT) / 1e6)
+        for sizes, size in zip(over.values(), (allocated, record.peak_memory), strict=True):
+            sizes.append(max(0, size - LIMIT) / 1e6)
     path = record.attempts[0].evidence.enforcement
-    figures = f"median {statistics.median(over):.0f} MB, worst {max(over):.0f} MB"
-    show(f"Overshoot of a 500 MiB limit ({path}), with {loaders} forked loaders", figures)
+    for what, sizes in over.items():
+        figures = f"median {statistics.median(sizes):.0f} MB, worst {max(sizes):.0f} MB"
+        show(f"Overshoot of 500 MiB ({path}, {loaders} forked loaders): {what}", figures)
     worker.kill_all()
 
 

@@ -1,25 +1,31 @@
-"""A PyTorch training loop with two loaders, guarded against unguarded."""
+"""A PyTorch training loop with two loaders, guarded against unguarded. A second unguarded run shows the noise."""
 
 import statistics
 
-from benchmarks.setting import median_ratio, rigs, show
+from benchmarks.setting import rigs, show
 from tests.apps import jobs
 
-EPOCHS, ROUNDS = 6, 11
+EPOCHS, ROUNDS = 2, 45
+CONTENDERS = {"unguarded": "plain", "guarded": "guarded", "unguarded again": "plain"}
 
 
 def main() -> None:
     with rigs() as make:
         rig = make("rq-stock")
         rig.start_worker("-c", "benchmarks.preloaded")
-        times: dict[str, list[float]] = {"plain": [], "guarded": []}
-        for number in range(ROUNDS):
-            for task in sorted(times, reverse=bool(number % 2)):
-                job_id = rig.submit(jobs.call, "benchmarks.jobs:train", EPOCHS, task=task, max_memory="8GiB")
+        times: dict[str, list[float]] = {name: [] for name in CONTENDERS}
+        order = list(CONTENDERS)
+        for _ in range(ROUNDS):
+            for name in order:
+                job_id = rig.submit(
+                    jobs.call, "benchmarks.jobs:train", EPOCHS, task=CONTENDERS[name], max_memory="8GiB"
+                )
                 while not rig.job(job_id).latest_result(timeout=4):  # blocks in Redis, and so costs the job no CPU
                     pass
-                times[task].append(rig.result(job_id))
-    ratios = sorted(one / peer for one, peer in zip(times["guarded"], times["plain"], strict=True))
-    spread = f"{ratios[ROUNDS // 4]:.3f} to {ratios[-1 - ROUNDS // 4]:.3f}"
-    show("Training: unguarded", f"{statistics.median(times['plain']):.2f} s")
-    show("Training: guarded", f"{median_ratio(times['guarded'], times['plain']):.3f}x (middle half {spread})")
+                times[name].append(rig.result(job_id))
+            order.append(order.pop(0))
+    peers = times.pop("unguarded")
+    show("Training: unguarded", f"{statistics.median(peers):.2f} s")
+    for name, measured in times.items():
+        low, median, high = statistics.quantiles(one / peer for one, peer in zip(measured, peers, strict=True))
+        show(f"Training: {name}", f"{median:.3f}x (middle half {low:.3f} to {high:.3f})")
