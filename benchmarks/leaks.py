@@ -32,13 +32,11 @@ def _work(rig: Any, worker: Any) -> None:
     drain(rig, worker, BATCH - 61)
 
 
-def main() -> None:
-    for kind in ("rq", "celery"):
+def main(kinds: tuple[str, ...] = ("rq", "celery")) -> None:
+    for kind in kinds:
         with rigs() as make:
             rig = make(kind)
             worker = rig.start_worker()
-            _work(rig, worker)
-            show(f"{kind}: after {BATCH:,} jobs", _held(worker))
-            for _ in range(JOBS // BATCH):
+            for done in range(BATCH, BATCH + JOBS + 1, BATCH):  # the first batch warms up
                 _work(rig, worker)
-            show(f"{kind}: after {JOBS:,} more", _held(worker))
+                show(f"{kind}: after {done:,} jobs", _held(worker))
