@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import re
 import time
 from dataclasses import replace
@@ -32,12 +33,13 @@ _SIFTED_AT_ONCE = 500
 _SIFT = """
 local found = {}
 for i = 3, #ARGV do
-  local description = redis.pcall('HGET', ARGV[1] .. ARGV[i], 'description')
-  if string.find(type(description) == 'string' and description or '', ARGV[2], 1, true) then
-    found[#found + 1] = ARGV[i]
+  local fields = redis.pcall('HMGET', ARGV[1] .. ARGV[i], 'description', 'created_at', 'status')
+  local description, created, status = unpack(fields)
+  if created and status and string.find(description or '', ARGV[2], 1, true) then
+    found[#found + 1] = {created, ARGV[i], status}
   end
 end
-return found
+return cjson.encode(found)
 """
 
 
@@ -179,7 +181,7 @@ def waiting(store: Store, selection: Selection, limit: int) -> list[JobRecord]:
     for client in _connections.holding_jobs(store):
         with connection.reaching(client):
             job_ids = _waiting_ids(client, selection.queue, depth)
-            glances = Glance.many(client, _maybe_named(client, job_ids, selection.name) if selection.name else job_ids)
+            glances = Glance.many(client, _sifted(client, job_ids, selection.name, limit))
         glances = [
             glance
             for glance in sorted(glances, key=lambda glance: glance.created_at, reverse=True)
@@ -195,13 +197,14 @@ def waiting(store: Store, selection: Selection, limit: int) -> list[JobRecord]:
     return records
 
 
-def _maybe_named(client: Redis, job_ids: list[str], name: str) -> list[str]:
-    """Drop in Redis most of the jobs that have another name, which is far quicker than reading them."""
-    plain = re.sub(r"(?as)[^\w:-].*", "", name.rstrip(".").rpartition(".")[2])  # a name is made printable, and cut
+def _sifted(client: Redis, job_ids: list[str], name: str | None, limit: int) -> list[str]:
+    """Those that may be among the newest `limit` waiting jobs of that name. Redis finds them far quicker than we do."""
+    plain = re.sub(r"(?as)[^\w:-].*", "", (name or "").rstrip(".").rpartition(".")[2])  # a name is escaped, and cut
     pipeline = client.pipeline(transaction=False)
     for start in range(0, len(job_ids), _SIFTED_AT_ONCE):
         pipeline.eval(_SIFT, 0, Job.redis_job_namespace_prefix, plain, *job_ids[start : start + _SIFTED_AT_ONCE])
-    return [job_id.decode() for found in pipeline.execute() for job_id in found]
+    found = sorted((row for rows in pipeline.execute() for row in json.loads(rows)), reverse=True)
+    return [job_id for _, job_id, status in found if status in WAITING][: None if name else limit]
 
 
 def _waiting_ids(client: Redis, queue: str | None, limit: int) -> list[str]:
