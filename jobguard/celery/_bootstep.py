@@ -20,7 +20,7 @@ from jobguard._model.errors import ConfigError
 from jobguard._model.settings import check_environment
 from jobguard._process.plan import ShutdownFlag
 from jobguard._settler import Settler
-from jobguard.celery import _lookup, _options, _publishing
+from jobguard.celery import _lookup, _options, _publishing, _taking
 from jobguard.celery._attempt import SHUTDOWN
 from jobguard.celery._claims import Claims, revoke_request
 from jobguard.celery._gate import Gate
@@ -108,6 +108,7 @@ class GuardStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._gate.receive(*arguments)
 
     def start(self, consumer: Any) -> None:
+        _taking.take_safely(consumer.task_consumer)
         self._gate = Gate(consumer, self._claims, self._wake)
         self._turn_is_queued = False
         self._timer = consumer.timer.call_repeatedly(_TURN, self._turn if consumer.hub else self._wake)

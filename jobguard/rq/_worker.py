@@ -25,6 +25,7 @@ from jobguard.rq import _completion, _connections, _jobs
 from jobguard.rq._attempt import JobRunner, stop_command
 from jobguard.rq._settling import RqSettling
 from jobguard.rq._stranded import is_held
+from jobguard.rq._taking import taking_safely
 
 if TYPE_CHECKING:
     _Base: Any = Worker
@@ -60,6 +61,7 @@ class GuardedWorkerMixin(_Base):  # type: ignore[misc]
     _settler: Settler | None = None
     max_connection_wait_time = 2.0  # RQ's own back-off reaches a minute
     _state: str
+    queue_class: Any
     _warm_since = 0.0
 
     def bootstrap(self, *args: Any, **kwargs: Any) -> None:
@@ -76,6 +78,8 @@ class GuardedWorkerMixin(_Base):  # type: ignore[misc]
             raise SystemExit(f"jobguard: {error}") from None
         super().bootstrap(*args, **kwargs)
         _connections.remember(self.connection)
+        if len(self.queues) > 1:
+            self.queue_class = taking_safely(self.queue_class, self.get_redis_server_version())
         os.register_at_fork(after_in_child=functools.partial(disown, self.connection))
         self._flag = ShutdownFlag()
         self._settler = settler
@@ -151,6 +155,10 @@ class GuardedWorkerMixin(_Base):  # type: ignore[misc]
 
         return patiently(dequeue, self._gives_up_waiting)
 
+    def prepare_job_execution(self, job: Job, remove_from_intermediate_queue: bool = False) -> None:
+        # It has gone through that list however many queues there are.
+        patiently(functools.partial(super().prepare_job_execution, job, True), self._gives_up_waiting)
+
     @property
     def horse_pid(self) -> int:
         """Nonzero while a job runs, which is what RQ's commands ask."""
@@ -202,7 +210,6 @@ class GuardedWorkerMixin(_Base):  # type: ignore[misc]
     set_state = _outlasting_outages("set_state")
     check_for_suspension = _outlasting_outages("check_for_suspension")
     run_maintenance_tasks = _outlasting_outages("run_maintenance_tasks")
-    prepare_job_execution = _outlasting_outages("prepare_job_execution")
 
 
 class GuardedWorker(GuardedWorkerMixin, Worker):

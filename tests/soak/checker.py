@@ -29,21 +29,16 @@ def check(evidence):
         by_job[event["job"]][event["event"]].append(event)
     faults = by_job[None]["fault"]
     breaches = [("surviving process", event["job"], event["process"]) for event in evidence.survivors]
-    dropped = [job for job, events in by_job.items() if events["dropped"]]
-    # A fault can cost the transport only the message that is on its way.
-    cuts = [fault for fault in faults if fault["killed"] or fault["name"] in ("cut_off", "restart_redis")]
-    if len(dropped) > len(cuts):
-        breaches += [("lost job", job, "more were dropped than faults can explain") for job in dropped]
     for job, events in by_job.items():
         found = list(_check_runs(events))
-        if events["submit"] and not events["dropped"]:
+        if events["submit"]:
             found += _check_job(events, evidence.records.get(job), evidence.queue.get(job, (None, None)), faults)
         breaches += [(kind, job, detail) for kind, detail in found]
     return breaches
 
 
 def _check_runs(events):
-    """What holds even for a job that was dropped, or whose sending raised."""
+    """What holds even for a job whose sending raised."""
     if events["overlap"]:
         yield "overlapping run", None
     numbers = [start["number"] for start in events["start"]]

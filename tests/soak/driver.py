@@ -15,7 +15,7 @@ from redis import RedisError
 import jobguard
 from devtools.servers import Proxy
 from tests.apps import jobs as apps
-from tests.soak import checker, faults, jobs, ledger, transport
+from tests.soak import checker, faults, jobs, ledger
 from tests.support.rigs import restore_overdue
 from tests.support.setups import set_up
 from tests.support.waiting import is_alive
@@ -56,7 +56,6 @@ class Soak:
     def run(self):
         (self.rig.folder / "locks").mkdir(exist_ok=True)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(transport.witnessed(self.rig.folder))
             for slot in self.slots:
                 stack.enter_context(slot.proxy)
                 self._start(slot)
@@ -76,10 +75,11 @@ class Soak:
         url = f"redis://127.0.0.1:{slot.proxy.port}/0"
         env = {"JOBGUARD_GRACE": "5s", "wait": False}
         if self.rig.kind == "rq":
-            slot.worker = self.rig.start_worker(url=url, **env)
+            queues = ["urgent", "default"] if self.slots.index(slot) % 2 else []  # RQ takes from several in another way
+            slot.worker = self.rig.start_worker(*queues, url=url, **env)
         else:
             through = {"result_backend": url, **({} if self.rabbit else {"broker_url": url})}
-            slot.worker = self.rig.start_worker(concurrency=2, settings=through, TEST_PRELOAD=transport.__name__, **env)
+            slot.worker = self.rig.start_worker(concurrency=2, settings=through, **env)
 
     def _chaos(self):
         """One fault at a time for each worker. Faults of different workers, and of the servers, overlap."""
@@ -184,20 +184,9 @@ class Soak:
                 records[job] = rig.client.get(job).to_dict()
             verdict = rig.FINAL.get(rig.status(job))
             queue[job] = verdict, rig.result(job) if verdict == "ok" else None
-        self._note_drops()
         events = self.ledger.events()
         survivors = [event for event in events if "process" in event and _lives(event["process"])]
         return checker.Evidence(events, records, queue, survivors)
-
-    def _note_drops(self):
-        """A message that Celery's Redis transport has lost is counted, and isn't a breach."""
-        if self.rig.kind != "celery" or self.rabbit:
-            return
-        raw = self.rig.server.client()
-        with_the_broker = b"".join([*raw.lrange(self.rig.queue, 0, -1), *raw.hvals("unacked")]).decode()
-        for job in self.open:
-            if f'"{job}"' not in with_the_broker and transport.was_never_noted(self.ledger.events(), job):
-                self.log("dropped", job)
 
 
 def soak(make_rig, folder, setup, **parameters):
@@ -209,5 +198,5 @@ def soak(make_rig, folder, setup, **parameters):
 def summary(evidence):
     count = Counter(event["name"] for event in evidence.events if event["event"] == "fault")
     states = Counter(record["state"] for record in evidence.records.values())
-    submitted, dropped = (sum(event["event"] == name for event in evidence.events) for name in ("submit", "dropped"))
-    return f"{submitted} jobs, {dropped} dropped by the transport; endings {dict(states)}; faults {dict(count)}"
+    submitted = sum(event["event"] == "submit" for event in evidence.events)
+    return f"{submitted} jobs; endings {dict(states)}; faults {dict(count)}"

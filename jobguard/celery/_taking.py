@@ -1,0 +1,154 @@
+"""Taking a message from a Redis broker in a way that no fault can lose it.
+
+kombu pops a message with BRPOP, and notes it as unacknowledged only once it has arrived. A worker that dies or loses
+its connection in between loses it for good. Here each BRPOP of the consumer's is replaced as it is sent:
+
+- A script pops the next message and notes it, in one step.
+- A script can't wait. So once the queues are empty, BRPOPLPUSH waits, and moves what comes to a list that all workers
+  share. Each run of the script notes what it finds there, whoever moved it.
+
+A noted message that nobody acknowledges is kombu's to restore, after the visibility timeout.
+"""
+
+from __future__ import annotations
+
+import enum
+import logging
+import time
+from typing import Any
+
+import redis
+
+from jobguard._store.connection import is_outage
+
+log = logging.getLogger("jobguard")
+
+# BRPOPLPUSH waits on one list. If others are in use, they are looked at this many times in each of kombu's waits.
+_LOOKS = 10
+
+_TAKE = """
+local moved, unacked, index = KEYS[1], KEYS[2], KEYS[3]
+
+local function fields(message)
+  local properties = cjson.decode(message).properties
+  local route = properties.delivery_info
+  return properties.delivery_tag .. '', cjson.encode(route.exchange) .. ',' .. cjson.encode(route.routing_key)
+end
+
+local function note(message)
+  local readable, tag, route = pcall(fields, message)
+  if not readable then return end  -- the worker reports it
+  redis.call('HSET', unacked, tag, '[' .. message .. ',' .. route .. ']')
+  redis.call('ZADD', index, ARGV[1], tag)
+end
+
+for _ = 1, redis.call('LLEN', moved) do note(redis.call('RPOP', moved)) end
+for i = 4, #KEYS do
+  local message = redis.call('LINDEX', KEYS[i], -1)
+  if message then
+    note(message)  -- first, since a full Redis refuses a script only at its first write
+    return {KEYS[i], redis.call('RPOP', KEYS[i])}
+  end
+end
+"""
+
+
+class _Step(enum.Enum):
+    TAKE = enum.auto()
+    WAIT = enum.auto()
+    REST = enum.auto()  # while Redis is full
+    STOCK = enum.auto()  # for good, if Redis refuses our commands
+
+
+def take_safely(tasks: Any) -> None:
+    """Fit this to a task consumer, if it is on the Redis transport and acknowledges messages."""
+    channel = tasks.channel
+    if getattr(channel, "ack_emulation", False) and hasattr(channel, "_brpop_start"):
+        _Taking(tasks)
+
+
+class _Taking:
+    """kombu still chooses the lists, their order and the moment, and gets answers in BRPOP's shape."""
+
+    def __init__(self, tasks: Any) -> None:
+        channel = self._channel = tasks.channel
+        self._tasks = tasks
+        self._prefix: str = channel.global_keyprefix
+        names = f"{channel.unacked_key}:jobguard", channel.unacked_key, channel.unacked_index_key
+        self._moved, *self._notes = (self._prefix + name for name in names)
+        self._next = _Step.TAKE
+        self._sent: _Step | None = None
+        self._waited_on = self._last_used = ""
+        self._used: set[str] = set()
+        self._stock_start, channel._brpop_start = channel._brpop_start, self._start
+        self._stock_parse, channel.client.parse_response = channel.client.parse_response, self._parse
+
+    def _start(self, *args: Any, **kwargs: Any) -> None:
+        self._sent = None
+        # Another consumer on this channel may never acknowledge what we would note.
+        if self._next is _Step.STOCK or not self._tasks._active_tags.keys() >= set(self._channel.active_queues):
+            self._stock_start(*args, **kwargs)
+            return
+        connection = self._channel.client.connection
+        send = connection.send_command
+
+        def send_instead(*command: Any, **options: Any) -> None:
+            if command[0] == "BRPOP":  # and not a health check's PING
+                command = self._instead(command[1:-1], command[-1])
+            send(*command, **options)
+
+        connection.send_command = send_instead
+        try:
+            self._stock_start(*args, **kwargs)
+        finally:
+            del connection.send_command
+
+    def _instead(self, lists: tuple[str, ...], timeout: float) -> tuple[Any, ...]:
+        self._sent = self._next
+        if self._sent is _Step.TAKE:
+            return self._script(*lists)
+        if self._sent is _Step.REST:
+            return "BRPOP", f"{self._moved}:nothing", 1
+        # Only a list that nothing outranks may be waited on, or its message could overtake one that came earlier.
+        peers = lists[: len(self._channel.active_queues)]  # those of the top priority
+        takes_turns = self._channel.queue_order_strategy == "round_robin"
+        self._waited_on = self._last_used if takes_turns and self._last_used in peers else lists[0]
+        timeout = timeout or 1
+        is_alone = len(self._used.union(peers)) == 1
+        return "BRPOPLPUSH", self._waited_on, self._moved, timeout if is_alone else max(0.01, timeout / _LOOKS)
+
+    def _script(self, *lists: str) -> tuple[Any, ...]:
+        return "EVAL", _TAKE, 3 + len(lists), self._moved, *self._notes, *lists, time.time()
+
+    def _parse(self, connection: Any, command: str, **options: Any) -> Any:
+        if command != "BRPOP" or self._sent is None:
+            return self._stock_parse(connection, command, **options)
+        sent, self._sent, self._next = self._sent, None, _Step.TAKE
+        try:
+            reply = connection.read_response()
+        except redis.ResponseError as error:
+            self._on_refusal(error)
+            return None
+        if not reply:
+            self._next = _Step.WAIT if sent is _Step.TAKE else _Step.TAKE
+            return None
+        if sent is _Step.WAIT:  # noted now, since a note that came after the acknowledgement would bring it back
+            connection.send_command(*self._script())
+            connection.read_response()
+            reply = self._waited_on.encode(), reply
+        self._last_used = reply[0].decode()
+        self._used.add(self._last_used)
+        return self._last_used.removeprefix(self._prefix), reply[1]
+
+    def _on_refusal(self, error: redis.ResponseError) -> None:
+        if "maxmemory" in str(error):
+            self._next = _Step.REST
+        elif is_outage(error) and not isinstance(error, redis.exceptions.NoPermissionError):
+            raise error
+        else:
+            self._next = _Step.STOCK
+            log.warning(
+                "The broker refuses the commands with which jobguard takes messages (%s). They are taken as in stock "
+                "Celery, where a fault at that moment loses one. Use Redis 6 or later, and allow EVAL and BRPOPLPUSH.",
+                error,
+            )

@@ -1,0 +1,51 @@
+"""Taking a job from one of several queues in a way that no fault can lose it.
+
+With one queue RQ moves a job through an intermediate list, where `_stranded` finds it if its worker dies. With
+several it pops the job, and a fault just then leaves it in no list at all. Here it goes through that list too.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from redis import Redis
+from rq import Queue
+from rq.exceptions import DequeueTimeout
+from rq.intermediate_queue import IntermediateQueue
+
+# Redis can wait on only one list while it moves, so the others are looked at this often.
+_LOOK_EVERY = 0.1
+_FIRST_WITH_BLMOVE = (6, 2)
+
+_TAKE = """
+for i = 1, #KEYS, 2 do
+  local id = redis.call('LPOP', KEYS[i])
+  if id then
+    redis.call('RPUSH', KEYS[i + 1], id)
+    return {KEYS[i], id}
+  end
+end
+"""
+
+
+def taking_safely(queue_class: type[Queue], server_version: tuple[int, ...]) -> type[Queue]:
+    """The class for a worker to take jobs with. One that has its own way to pop keeps that."""
+    owner = next(base for base in queue_class.__mro__ if "lpop" in vars(base))
+    if owner is not Queue or server_version < _FIRST_WITH_BLMOVE:
+        return queue_class
+    return type(queue_class.__name__, (queue_class,), {"lpop": staticmethod(_move)})
+
+
+def _move(queue_keys: Sequence[str], timeout: int | None, connection: Redis) -> Any:
+    """Answers as `Queue.lpop` does."""
+    keys = [key for queue in queue_keys for key in (queue, IntermediateQueue.get_intermediate_queue_key(queue))]
+    deadline = time.monotonic() + (timeout or 0)
+    while not (taken := connection.eval(_TAKE, len(keys), *keys)) and timeout is not None:
+        if time.monotonic() >= deadline:
+            raise DequeueTimeout(timeout, queue_keys)
+        # Only the first may be waited on, or a job could overtake an earlier one of a more urgent queue.
+        if job_id := connection.execute_command("BLMOVE", *keys[:2], "LEFT", "RIGHT", _LOOK_EVERY):
+            return keys[0], job_id
+    return taken

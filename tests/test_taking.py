@@ -1,0 +1,162 @@
+"""No fault loses a job in the moment at which a worker takes it from a Redis list."""
+
+import json
+import signal
+
+import pytest
+import rq
+
+from tests.apps import jobs
+from tests.support.rigs import restore_overdue
+from tests.support.waiting import until
+
+SHORT_VISIBILITY = {"visibility_timeout": 2}
+DIES_BEFORE_NOTING = """
+import os, kombu.transport.redis
+kombu.transport.redis.QoS.append = lambda *args: os.kill(os.getpid(), 9)
+"""
+
+
+def send_to_a_frozen_worker(rig, worker, is_queued, **options):
+    """Send jobs until Redis hands one to the frozen worker, which it does only if that was waiting just then."""
+    for number in range(50):
+        until(lambda: rig.server.client().info("clients")["blocked_clients"], "the worker to wait")
+        worker.signal(signal.SIGSTOP)
+        job_id = rig.submit(jobs.count, number, **options)
+        if not is_queued():
+            return job_id, number
+        worker.signal(signal.SIGCONT)
+        rig.result(job_id)
+    raise AssertionError("the worker was never caught waiting")
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("task", ["guarded", "plain"])
+def test_a_celery_message_outlives_the_waiting_worker_that_redis_handed_it_to(make_rig, task):
+    rig = make_rig("celery", broker_transport_options=SHORT_VISIBILITY)
+    worker = rig.start_worker()
+    job_id, number = send_to_a_frozen_worker(rig, worker, lambda: rig.server.client().llen(rig.queue), task=task)
+
+    worker.kill_all()
+    rig.start_worker()
+
+    until(lambda: restore_overdue(rig) and rig.status(job_id) == "SUCCESS", "the job to come back")
+    assert rig.lines("ran") == list(range(number + 1))
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("prefix", ["", "app:"])
+def test_a_celery_message_outlives_a_worker_that_dies_before_kombu_has_noted_it(make_rig, prefix):
+    rig = make_rig("celery", broker_transport_options={**SHORT_VISIBILITY, "global_keyprefix": prefix})
+    (rig.folder / "dying.py").write_text(DIES_BEFORE_NOTING)
+    label = 'naïve "\\ \U0001f600'
+    job_id = rig.submit(jobs.count, label)
+
+    assert rig.start_worker(TEST_PRELOAD="dying", wait=False).wait() == -signal.SIGKILL
+    assert rig.server.client().llen(prefix + rig.queue) == 0
+    rig.start_worker()
+
+    until(lambda: restore_overdue(rig) and rig.status(job_id) == "SUCCESS", "the job to come back")
+    assert rig.lines("ran") == [label]
+
+
+@pytest.mark.core
+def test_celery_s_queues_and_priorities_are_served_in_order_and_leave_nothing_behind(make_rig):
+    rig = make_rig("celery", broker_transport_options={"queue_order_strategy": "priority"})
+    places = [(queue, priority) for priority in (0, 3, 9) for queue in ("first", "second")]
+
+    def send(queue, priority):
+        return rig.signature(jobs.count, [queue, priority], task="plain").apply_async(queue=queue, priority=priority).id
+
+    for place in reversed(places):
+        send(*place)
+    rig.start_worker("-Q", "first,second")
+    rig.noted("ran", len(places))
+    for place in places:  # and each reaches a worker that is idle
+        rig.result(send(*place))
+
+    ran = [tuple(place) for place in rig.lines("ran")]
+    assert [priority for _, priority in ran[:6]] == [0, 0, 3, 3, 9, 9]
+    assert ran[6:] == places
+    until(lambda: not rig.server.client().exists("unacked", "unacked_index", "unacked:jobguard"))
+
+
+def test_a_message_that_the_script_cannot_read_is_delivered_all_the_same(celery_rig):
+    rig, raw = celery_rig, celery_rig.server.client()
+    job_id = rig.submit(jobs.count, "odd", task="plain")
+    message = json.loads(raw.rpop(rig.queue))
+    message["headers"]["half of a surrogate pair"] = "\ud800"
+    raw.lpush(rig.queue, json.dumps(message))
+
+    rig.start_worker()
+
+    assert rig.result(job_id) == "odd"
+
+
+@pytest.mark.parametrize("command", ["eval", "brpoplpush"])
+def test_a_broker_that_refuses_the_commands_is_used_as_stock_celery_does(make_rig, command):
+    rig = make_rig("celery")
+    rig.server.client().execute_command("ACL", "SETUSER", "broker", "on", ">secret", "~*", "&*", "+@all", f"-{command}")
+    worker = rig.start_worker(settings={"broker_url": rig.server.url.replace("//", "//broker:secret@")})
+
+    worker.logged("The broker refuses the commands")
+
+    assert rig.result(rig.submit(jobs.echo, 1)) == 1
+    assert worker.log.count("The broker refuses the commands") == 1
+
+
+def test_a_full_broker_keeps_its_messages_and_its_idle_worker_s_connection(celery_rig):
+    rig, raw = celery_rig, celery_rig.server.client()
+    job_id = rig.submit(jobs.count, "kept", task="plain")
+    raw.rename(rig.queue, "aside")
+    worker = rig.start_worker()
+
+    def rests():
+        return raw.info("commandstats").get("cmdstat_brpop", {}).get("calls", 0)
+
+    raw.config_set("maxmemory", 1)
+    until(rests, "a rest with nothing to take")
+    raw.rename("aside", rig.queue)
+    seen = rests()
+    until(lambda: rests() >= seen + 2, "rests with a message to take")
+
+    assert raw.llen(rig.queue) == 1
+    raw.config_set("maxmemory", 0)
+    assert rig.result(job_id) == "kept"
+    assert "Connection to broker lost" not in worker.log
+
+
+@pytest.mark.core
+def test_an_rq_job_outlives_a_worker_of_several_queues_that_redis_handed_it_to(make_rig):
+    rig = make_rig("rq")
+    (rig.folder / "hasty.py").write_text("from jobguard.rq import _stranded; _stranded._LOOKS = 3")
+    worker = rig.start_worker("default", "other")
+    job_id, number = send_to_a_frozen_worker(rig, worker, lambda: rig.queue.count)
+
+    worker.kill_all()
+    rig.start_worker("-c", "hasty", "other", "default")
+
+    assert rig.result(job_id) == number
+    assert rig.lines("ran") == list(range(number + 1))
+
+
+@pytest.mark.core
+def test_rq_s_queues_are_served_in_order_and_leave_nothing_behind(make_rig):
+    rig = make_rig("rq")
+    queues = [rq.Queue(name, connection=rig.connection) for name in ("high", "default", "low")]
+
+    def send(queue):
+        rig.queue = queue
+        return rig.submit(jobs.count, queue.name)
+
+    for queue in reversed(queues):
+        send(queue)
+    worker = rig.start_worker("--max-idle-time", "8", "high", "default", "low")
+    rig.noted("on_end", 3)
+    for queue in reversed(queues):  # and each reaches a worker that is idle
+        rig.result(send(queue))
+
+    assert rig.lines("ran") == ["high", "default", "low", "low", "default", "high"]
+    assert not any(queue.intermediate_queue.get_job_ids() for queue in queues)
+    assert worker.wait() == 0
+    assert rig.start_worker("--burst", "high", "low").wait() == 0
