@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import itertools
 import logging
 import os
 from collections.abc import Callable
@@ -30,6 +32,10 @@ log = logging.getLogger("jobguard")
 
 SHUTDOWN = ShutdownFlag()
 """Made on import, which is before the pool is forked."""
+
+# Celery leaves some 300 kB in reference cycles for each exception, which Python lets grow to tens of megabytes.
+_COLLECT_AFTER = 10
+_raised = itertools.count(1)
 
 
 class TaskRunner(Runner):
@@ -159,6 +165,8 @@ class TaskRunner(Runner):
             self.patiently(lambda: self.store.warn(self.lease.run, text))
         if self.holds_lease:
             self.let_go(written=self.written)
+        if state != states.SUCCESS and next(_raised) % _COLLECT_AFTER == 0 and gc.isenabled():
+            gc.collect()
 
     def settling(self) -> _settling.CelerySettling:
         return _settling.CelerySettling(self.task.app, self.store)

@@ -23,6 +23,7 @@ from jobguard._settler import Settler
 from jobguard._store.connection import address, disown, patiently
 from jobguard.rq import _completion, _connections, _jobs
 from jobguard.rq._attempt import JobRunner, stop_command
+from jobguard.rq._environment import name_job
 from jobguard.rq._settling import RqSettling
 from jobguard.rq._stranded import is_held
 from jobguard.rq._taking import taking_safely
@@ -102,7 +103,7 @@ class GuardedWorkerMixin(_Base):  # type: ignore[misc]
         """Run the job with no work horse: the guardian and the job's process take its place."""
         flag = self._flag = self._flag or ShutdownFlag()
         self._state = WorkerStatus.BUSY  # so that a signal from now on doesn't drop the job
-        os.environ["RQ_WORKER_ID"], os.environ["RQ_JOB_ID"] = self.name, job.id
+        name_job(self.name, job.id)
         try:
             runner = self._runner = patiently(lambda: JobRunner(self, job, None, flag))
             self._run(runner, queue)

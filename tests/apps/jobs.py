@@ -210,6 +210,10 @@ def call(path, *args):
     return pkgutil.resolve_name(path)(*args)
 
 
+def id_in_environment():
+    return [os.environ["RQ_JOB_ID"], subprocess.check_output(["printenv", "RQ_JOB_ID"], text=True).strip()]
+
+
 def count(label):
     note("ran", label)
     return label

@@ -49,6 +49,10 @@ def on_success(job, connection, result):
     jobs.note("callback", ["success", result])
 
 
+def on_success_with_id(job, connection, result):
+    jobs.note("callback", jobs.id_in_environment())
+
+
 def on_failure(job, connection, kind, error, traceback):
     jobs.note("callback", ["failure", kind.__name__])
 
