@@ -14,6 +14,7 @@ from jobguard._model.records import CurrentAttempt, attempt_from
 from jobguard._page import COOPERATIVE, PULSE, STOP
 
 _current: mmap.mmap | None = _page.attach(os.environ.get(_page.VARIABLE, ""))
+_promised: mmap.mmap | None = None  # the same page, once `should_stop` has marked it
 
 
 def should_stop() -> bool:
@@ -22,10 +23,13 @@ def should_stop() -> bool:
     Calling this is a promise: when the job is told to stop it gets no signal, and has its `grace` to
     save its work and return.
     """
-    page = _current
+    global _promised
+    page = _promised
     if page is None:
-        return False
-    page[COOPERATIVE] = 1
+        if (page := _current) is None:
+            return False
+        page[COOPERATIVE] = 1
+        _promised = page
     return page[STOP] != 0
 
 
@@ -66,8 +70,8 @@ def current_attempt() -> CurrentAttempt | None:
 
 def enter(page: mmap.mmap | None) -> mmap.mmap | None:
     """Make this process part of the job that owns `page`. Returns the page that it had before."""
-    global _current
-    before, _current = _current, page
+    global _current, _promised
+    before, _current, _promised = _current, page, None
     return before
 
 

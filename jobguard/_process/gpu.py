@@ -108,7 +108,7 @@ class GpuWatch:
         self._restart_delay *= 4
 
     def poll(self, now: float, *, relaxed: bool) -> None:
-        """With `relaxed` the figures are only for the record, and NVML is read less often."""
+        """With `relaxed` no limit is near, and NVML is read less often."""
         if now - self._polled > _FROZEN:  # so was the reader, most likely, and that is no silence
             self._heard = now
         self._polled = now

@@ -296,7 +296,8 @@ class _Guardian:
             self.gpu = GpuWatch(self.tree, self.page)
         if self.gpu is None:
             return
-        self.gpu.poll(now, relaxed=not limit and now - self.started > _YOUNG)
+        is_far = not limit or (not self.gpu.faults and max(self.gpu.use.values(), default=0) <= limit / 2)
+        self.gpu.poll(now, relaxed=is_far and now - self.started > _YOUNG)
         self.witness.see_gpu(self.gpu, now)
         for device, used in self.gpu.use.items():
             if limit and used > limit:

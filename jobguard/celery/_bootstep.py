@@ -26,7 +26,7 @@ from jobguard.celery._claims import Claims, revoke_request
 from jobguard.celery._gate import Gate
 from jobguard.celery._settling import CelerySettling
 
-_TURN = 0.1
+_TURN, _QUIET_TURN = 0.1, 1.0
 
 
 def check_worker(consumer: Any) -> None:
@@ -69,6 +69,7 @@ class GuardStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._timer: Any = None
         self._started = False
         self._turn_is_queued = False
+        self._turn_is_timed = False
         self._wakeup, self._waker = os.pipe()
         os.set_blocking(self._waker, False)
         SHUTDOWN.lower()
@@ -106,12 +107,13 @@ class GuardStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def _receive(self, *arguments: Any) -> None:
         assert self._gate
         self._gate.receive(*arguments)
+        self._turn_soon_if_restless()
 
     def start(self, consumer: Any) -> None:
         _taking.take_safely(consumer.task_consumer)
         self._gate = Gate(consumer, self._claims, self._wake)
         self._turn_is_queued = False
-        self._timer = consumer.timer.call_repeatedly(_TURN, self._turn if consumer.hub else self._wake)
+        self._timer = consumer.timer.call_repeatedly(_QUIET_TURN, self._on_timer)
         if not self._started:
             self._started = True
             self._claims.start()
@@ -137,6 +139,19 @@ class GuardStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._turn_is_queued = False
         if self._gate:
             self._gate.turn()
+            self._turn_soon_if_restless()
+
+    def _turn_soon_if_restless(self) -> None:
+        if self._gate and self._gate.is_restless and not self._turn_is_timed:
+            self._turn_is_timed = True
+            self._consumer.timer.call_after(_TURN, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._turn_is_timed = False
+        if self._consumer.hub:
+            self._turn()
+        else:  # the timer has a thread of its own
+            self._wake()
 
     def stop(self, consumer: Any) -> None:
         if self._timer:

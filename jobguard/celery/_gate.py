@@ -72,6 +72,11 @@ class Gate:
         slots = scaler.max_concurrency if scaler else self._consumer.pool.num_processes
         return bool(len(self._claims.held) >= (slots or 1))
 
+    @property
+    def is_restless(self) -> bool:
+        """Whether the passing of a moment may give `turn` something to do."""
+        return bool(self._ready or self._early or self.full != self._broker.paused)
+
     def receive(self, task: Any, guarded: bool, strategy: Strategy, message: Any, *arguments: Any) -> None:
         eta = _envelope.task_fields(message).get("eta")
         if self._solo:  # a deferred acknowledgement would wait out the next job
@@ -106,7 +111,7 @@ class Gate:
             to_pool(request)
 
     def turn(self) -> None:
-        """Called a few times a second, and whenever a slot comes free."""
+        """Called each second, more often while it is restless, and whenever a slot comes free."""
         if self._closed or self._busy:
             return
         now = time.monotonic()

@@ -17,6 +17,14 @@ from tests.support.waiting import is_alive, until
 LIMIT = 4 * GIB
 OVER_LIMIT = ("oom", "gpu")
 TUNE = "from jobguard._process import gpu, gpu_probe; gpu_probe._SHORTEST = gpu_probe._LONGEST = 0.05"
+NOTES_ITS_PACE = """from jobguard._process import channel, guardian
+guardian._YOUNG, gpu_probe._LONGEST, gpu_probe._BUDGET = 0, 0.06, 1e9
+def receive(self, wait=0, stock=channel.Channel.receive):
+    if pace := {0.05: "often", 0.06: "at leisure"}.get(wait):
+        open(pace, "w").close()
+    return stock(self, wait)
+channel.Channel.receive = receive
+"""
 
 
 @pytest.fixture
@@ -241,3 +249,16 @@ class TestInAPidNamespace:
         end = job.wait()
         assert end.ending == OVER_LIMIT
         assert "5 GiB of its 4 GiB max_gpu_memory on cuda:1" in end.message
+
+
+def test_nvml_is_read_at_leisure_far_from_the_limit_and_often_near_it(start_on, gpus):
+    worker = start_on(gpus, NOTES_ITS_PACE)
+    job = worker.submit(gpu_jobs.use, {"size": GIB}, max_gpu_memory=LIMIT)
+    until((worker.folder / "at leisure").exists)
+    (worker.folder / "often").unlink(missing_ok=True)
+
+    gpus.use(worker.heard("held")["pid"], 3 * GIB)
+
+    until((worker.folder / "often").exists)
+    gpus.use(worker.heard("held")["pid"], 5 * GIB)
+    assert job.wait().ending == OVER_LIMIT
