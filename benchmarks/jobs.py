@@ -1,5 +1,6 @@
 """The jobs that the benchmarks run, through `tests.apps.jobs.call`."""
 
+import mmap
 import os
 import statistics
 import time
@@ -34,14 +35,16 @@ def _fork_loaders(count: int) -> None:
             os._exit(0)
 
 
+def _counter(name: str) -> memoryview:
+    """A number in a file, which costs no system call to change."""
+    with open(name, "w+b") as file:
+        file.truncate(8)
+        return memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
+
+
 def allocate(mebibytes: int, loaders: int) -> None:
     """As fast as it can, in ordinary pages, keeping a count that outlives it in a file. Loaders share 200 MiB."""
-    import mmap
-
-    with open("allocated", "w+b") as file:
-        file.truncate(8)
-        count = memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
-    kept = []
+    count, kept = _counter("allocated"), []
     for number in range(mebibytes):
         if number == 200:
             _fork_loaders(loaders)
@@ -62,8 +65,8 @@ def sit(mebibytes: int, loaders: int) -> None:
         time.sleep(0.1)
 
 
-def train(epochs: int) -> float:
-    """The seconds that a small convolutional network's epochs take, after one to warm up."""
+def train() -> None:
+    """A small convolutional network, which counts its steps. It has `started` once an epoch has warmed it up."""
     import torch
 
     torch.manual_seed(0)
@@ -73,15 +76,17 @@ def train(epochs: int) -> float:
     layers = torch.nn.Conv2d(1, 16, 3), torch.nn.ReLU(), torch.nn.Flatten(), torch.nn.Linear(16 * 26 * 26, 10)
     model = torch.nn.Sequential(*layers)
     optimiser = torch.optim.SGD(model.parameters(), lr=0.01)
-    marks = []
-    for _ in range(epochs + 1):
+    steps, calls = _counter("steps"), _counter("calls")
+    for _ in range(1000):
         for step, (images, labels) in enumerate(loader):
             optimiser.zero_grad()
             loss = torch.nn.functional.cross_entropy(model(images), labels)
             loss.backward()
             optimiser.step()
-            jobguard.progress(step, loss=loss.item())
-            if jobguard.should_stop():
-                break
-        marks.append(time.perf_counter())
-    return marks[-1] - marks[0]
+            value = loss.item()
+            if calls[0]:
+                jobguard.progress(step, loss=value)
+                jobguard.raise_if_stopped()
+            steps[0] += 1
+        if steps[0] == len(loader):
+            note("started", os.getpid())

@@ -54,7 +54,21 @@ def _measure(make: Any, title: str, kind: str, job: tuple[int, int, str], cgroup
         program.kill_all()
 
 
+def _idle(make: Any) -> None:
+    """What the figures above leave out, since it doesn't depend on the jobs."""
+    pairs = {"RQ": (make("rq"), make("rq-stock")), "Celery": (make("celery"), make("celery", only_plain_tasks=True))}
+    workers = [rig.start_worker() for pair in pairs.values() for rig in pair]
+    time.sleep(SETTLE)
+    families = [worker.family() for worker in workers]
+    before = [_cpu(family) for family in families]
+    time.sleep(WINDOW)
+    shares = [(_cpu(family) - start) / WINDOW for family, start in zip(families, before, strict=True)]
+    for name, ours, stock in zip(pairs, shares[::2], shares[1::2], strict=True):
+        show(f"an idle worker, {name}", f"{ours:.2%} of a core, and {stock:.2%} without jobguard")
+
+
 def main() -> None:
     with rigs() as make:
         for title, case in CASES.items():
             _measure(make, title, *case)
+        _idle(make)
