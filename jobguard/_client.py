@@ -148,7 +148,7 @@ class Client:
             return self._store.read(job_id, review=False)
 
     def _record(self, job_id: str, stored: Stored | None) -> JobRecord | None:
-        if stored is None or "token" not in stored.fields:
+        if stored is None or not stored.is_held:
             for queue in _adapters.holders(stored):
                 if record := queue.get(self._store, job_id, stored):
                     return record

@@ -166,7 +166,7 @@ class Settler:
         """Take every remaining step of one run, for a process that can't count on any settler."""
         while True:
             stored = patiently(lambda: self._store.read_run(run))
-            if stored is None or "todo" not in stored.fields or "token" in stored.fields:
+            if stored is None or "todo" not in stored.fields or stored.is_held:
                 return
             scopes = [stored.scope]
             if step := patiently(lambda: self._store.borrow(scopes, _LOAN, only=run)):  # noqa: B023

@@ -16,32 +16,31 @@ from jobguard._process.container import WORKER_LEAF, Place
 
 _PREFIX = "jobguard-job-"
 _STALE_AFTER = 10
-HOLDS_STRANGERS = "holds processes that aren't the worker's"
 
 
 class Unavailable(Exception):
     """No cgroup can be had here. The text says why."""
 
 
-def obstacle(place: Place | None, worker_pid: int) -> str | None:
-    """Why no cgroup can be had, or None if one can."""
-    if place is None:
-        return "no memory cgroup is mounted"
+class Shared(Unavailable):
+    """The worker's cgroup would do, if it were the worker's alone."""
+
+
+def _check_usable(place: Place, worker_pid: int) -> None:
     if not os.access(place.path, os.W_OK):
-        return f"{place.path} is not writable"
+        raise Unavailable(f"{place.path} is not writable")
     if place.version == 1:
-        return None
+        return
     if "memory" not in linux.read(f"{place.path}/cgroup.controllers").split():
-        return f"the memory controller is not available in {place.path}"
+        raise Unavailable(f"the memory controller is not available in {place.path}")
     if "memory" in linux.read(f"{place.path}/cgroup.subtree_control").split():
-        return None
+        return
     if not _delegated(place):
-        return f"systemd has not delegated {place.path}"
+        raise Unavailable(f"systemd has not delegated {place.path}")
     members = _members(place.path)
     ours = {worker_pid, *inspection.descendants(worker_pid)}
     if any(pid not in ours and (pid == 0 or psutil.pid_exists(pid)) for pid in members):
-        return f"{place.path} {HOLDS_STRANGERS}"
-    return None
+        raise Shared(f"{place.path} holds processes that aren't the worker's")
 
 
 def _delegated(place: Place) -> bool:
@@ -151,12 +150,12 @@ class JobCgroup:
     """The kernel holds the job to its limit, and counts exactly which OOM kills were the job's."""
 
     def __init__(self, place: Place | None, worker_pid: int) -> None:
+        if place is None:
+            raise Unavailable("no memory cgroup is mounted")
         try:
-            why_not = obstacle(place, worker_pid)
+            _check_usable(place, worker_pid)
         except OSError as error:
-            why_not = str(error)
-        if why_not or place is None:
-            raise Unavailable(why_not)
+            raise Unavailable(str(error)) from error
         self._place = place
         self.name = f"cgroup-v{place.version}"
         self._top = f"{place.path}/{_PREFIX}{os.getpid()}-{int(time.time())}"

@@ -48,6 +48,11 @@ class Stored:
         return self.fields.get("scope", "")
 
     @property
+    def is_held(self) -> bool:
+        """Whether a worker has its lease."""
+        return "token" in self.fields
+
+    @property
     def being_written(self) -> bool:
         """True between the recorded ending and its worker's write to the queue's own record."""
         return self.fields.get("phase") == "closing"
@@ -90,7 +95,7 @@ class Stored:
         attempts = tuple(attempt_from(data) for number in numbers if (data := self.attempt_data(number)))
         last = attempts[-1] if attempts else Attempt(0, self.state)
         cancel, hook = self.json("cancel"), self.json("hook")
-        silent = self.now - float(fields["beat"]) if "token" in fields else 0
+        silent = self.now - float(fields["beat"]) if self.is_held else 0
         return JobRecord(
             id=self.id,
             name=fields.get("name"),

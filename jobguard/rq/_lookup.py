@@ -184,7 +184,7 @@ def waiting(store: Store, selection: Selection, limit: int) -> list[JobRecord]:
             glances = Glance.many(client, _sifted(client, job_ids, selection.name, limit))
         glances = [
             glance
-            for glance in sorted(glances, key=lambda glance: glance.created_at, reverse=True)
+            for glance in glances
             if glance.status in WAITING
             and selection.admits(State.QUEUED, glance.origin, glance.job.name)
             and (selection.since is None or (now - glance.created).total_seconds() <= selection.since)
@@ -198,7 +198,7 @@ def waiting(store: Store, selection: Selection, limit: int) -> list[JobRecord]:
 
 
 def _sifted(client: Redis, job_ids: list[str], name: str | None, limit: int) -> list[str]:
-    """Those that may be among the newest `limit` waiting jobs of that name. Redis finds them far quicker than we do."""
+    """Those that may be among the newest `limit` waiting jobs of that name, newest first. Redis is quick at this."""
     plain = re.sub(r"(?as)[^\w:-].*", "", (name or "").rstrip(".").rpartition(".")[2])  # a name is escaped, and cut
     pipeline = client.pipeline(transaction=False)
     for start in range(0, len(job_ids), _SIFTED_AT_ONCE):

@@ -1,7 +1,7 @@
 """Jobs that a worker took from their queue, and then died before it could say so.
 
-A worker that listens on one queue moves each job through an intermediate list. RQ fails what it finds left
-there, once that has been there for a minute. Such a job never started, so it is put back on its queue instead.
+A worker moves each job through its queue's intermediate list. RQ fails what it finds left there, once that has been
+there for a minute. Such a job never started, so it is put back on its queue instead.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _BLINK = 5.0
 def is_held(store: Store, job_id: str) -> bool:
     """Whether a worker holds the id. Another that has taken it again is then waiting, and not dead."""
     stored = store.read(job_id, review=False)
-    return stored is not None and "token" in stored.fields
+    return stored is not None and stored.is_held
 
 
 class Stranded:
@@ -53,4 +53,4 @@ class Stranded:
 
     def _is_dealt_with(self, glance: Glance) -> bool:
         stored = self._store.read(glance.id, review=False)
-        return stored is not None and (stored.fields.get("delivery") == glance.key or "token" in stored.fields)
+        return stored is not None and (stored.fields.get("delivery") == glance.key or stored.is_held)

@@ -33,15 +33,14 @@ def enforcement(deployment: Deployment) -> Iterator[Finding]:
     try:
         # Making one is the only proof: a folder may be writable and still refuse.
         trial = cgroup.JobCgroup(container.locate(), os.getpid())
+    except cgroup.Shared:  # and it may well be with the worker, beside us
+        text = (
+            "This cgroup is writable, and has other processes in it. If they are all one worker's, the kernel "
+            f"holds max_memory. Otherwise {polling}."
+        )
+        fix = "To be sure, run `jobguard doctor` just before the worker starts, as in systemd's ExecStartPre."
+        yield Finding("enforcement", Level.NOTE, text, fix)
     except cgroup.Unavailable as why:
-        if str(why).endswith(cgroup.HOLDS_STRANGERS):  # which may well be the worker, beside us
-            text = (
-                "This cgroup is writable, and has other processes in it. If they are all one worker's, the kernel "
-                f"holds max_memory. Otherwise {polling}."
-            )
-            fix = "To be sure, run `jobguard doctor` just before the worker starts, as in systemd's ExecStartPre."
-            yield Finding("enforcement", Level.NOTE, text, fix)
-            return
         fix = (
             "Polling needs no change. For a limit that the kernel holds, give the worker a writable cgroup of its "
             "own: Delegate=yes in its systemd unit, or `systemd-run --user --scope -p Delegate=yes COMMAND`."
