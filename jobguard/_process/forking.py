@@ -102,12 +102,14 @@ def cuda_is_initialised() -> bool:
     return count_devices is not None and count_devices(ctypes.byref(ctypes.c_int())) == 0
 
 
+def jax_backends() -> set[str]:
+    """Those that JAX has started in this process, such as "cpu" and "cuda"."""
+    return set(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None) or ())
+
+
 def _has_threaded_runtime() -> bool:
-    jax, tensorflow = (
-        sys.modules.get("jax._src.xla_bridge"),
-        sys.modules.get("tensorflow.python.eager.context"),
-    )
-    return bool(getattr(jax, "_backends", None) or getattr(getattr(tensorflow, "_context", None), "_initialized", 0))
+    tensorflow = sys.modules.get("tensorflow.python.eager.context")
+    return bool(jax_backends() or getattr(getattr(tensorflow, "_context", None), "_initialized", 0))
 
 
 def must_spawn(start_method: str) -> bool:

@@ -22,7 +22,7 @@ from tblib import pickling_support
 from jobguard import _page
 from jobguard._model.errors import JobTerminated, StopRequested
 from jobguard._model.text import clipped, one_line
-from jobguard._process import inspection
+from jobguard._process import forking, inspection
 from jobguard._process.plan import Work
 
 LONGEST_STACK = 8000
@@ -88,7 +88,7 @@ def _fault(error: BaseException) -> str | None:
     if ("tensorflow", "ResourceExhaustedError") in kinds and ("OOM" in text or "allocat" in text):
         return "allocation" if "device:CPU" in text else "gpu"
     if packages & {"jax", "jaxlib"} and "RESOURCE_EXHAUSTED" in text:
-        return "gpu"
+        return "allocation" if forking.jax_backends() == {"cpu"} else "gpu"  # the text doesn't say
     if kinds & {("torch", "OutOfMemoryError"), ("cupy", "OutOfMemoryError")}:
         return "gpu"
     marks = (

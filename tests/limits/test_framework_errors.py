@@ -1,5 +1,8 @@
 """Exceptions that mean "out of memory". Only PyTorch is installed, so the others are look-alikes."""
 
+import sys
+from types import SimpleNamespace
+
 import pytest
 
 from jobguard._process.outcome import classify
@@ -49,3 +52,10 @@ def test_pytorchs_errors_end_as_oom(start):
 
     assert worker.run(jobs.fail_as_cuda_does).ending == ("oom", "gpu")
     assert worker.run(jobs.make_a_vast_tensor).ending == ("oom", "allocation")
+
+
+@pytest.mark.parametrize(("backends", "fault"), [(["cpu"], "allocation"), (["cpu", "cuda"], "gpu")])
+def test_jax_with_no_accelerator_has_run_out_of_ram(monkeypatch, backends, fault):
+    monkeypatch.setitem(sys.modules, "jax._src.xla_bridge", SimpleNamespace(_backends=dict.fromkeys(backends)))
+
+    assert classify(look_alike("jax.errors.JaxRuntimeError", RuntimeError, JAX_TEXT)) == fault

@@ -102,3 +102,20 @@ def test_a_worker_that_has_used_a_real_gpu_spawns_and_refuses_to_fork(rig):
 
     assert result(rig, "training_gpu:add") == {"sum": 8, "spawned": True}
     assert_fork_is_refused(rig)
+
+
+@pytest.mark.parametrize(
+    ("module", "imported", "started"),
+    [
+        ("jax._src.xla_bridge", "_backends={}", "_backends={'cpu': None}"),
+        ("tensorflow.python.eager.context", "_context=Stub(_initialized=False)", "_context=Stub(_initialized=True)"),
+    ],
+)
+def test_a_worker_spawns_once_jax_or_tensorflow_has_started_its_runtime(make_rig, module, imported, started):
+    for state in (imported, started):
+        rig = make_rig("celery")
+        source = f"import sys; from types import SimpleNamespace as Stub; sys.modules[{module!r}] = Stub({state})"
+        (rig.folder / "framework.py").write_text(source)
+        start_preloaded(rig, "framework")
+
+        assert result(rig, "training_state:was_spawned") == (state == started)
