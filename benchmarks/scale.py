@@ -1,16 +1,24 @@
 """Many live jobs on one Redis, under the load of one worker for each: a heartbeat a second, and its settler's calls.
 
 One Python process can't make that many calls. So each is made once by the real store, and its bytes are then sent again
-at the real rate, over one connection.
+at the real rate. A worker has a connection for its calls, and waits for each answer. Ten share one for their
+subscriptions, which are silent, so that a common limit on open files is enough.
 """
 
+import contextlib
 import itertools
 import json
+import resource
+import socket
+import struct
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from unittest import mock
+
+import redis
 
 import jobguard
 from benchmarks.setting import median_ratio, show
@@ -24,83 +32,108 @@ from jobguard._store.store import PREFIX, Store, store_for
 from tests.support.rigs import absent_owner
 
 SMALL, LARGE = 1000, 10_000
+OPEN_FILES = 12_000
 WINDOW, ROUNDS = 15, 3
-AT_ONCE = 10  # calls in each write, at either size
-AHEAD = 50  # calls that may be unanswered, so that Redis doesn't wait for us
 PROGRESS = b'{"step":7,"total":100,"info":{}}'
 EVIDENCE = json.dumps({"output": "epoch 7, loss 0.125\n" * 200, "memory_curve": [[1.5, 1 << 30]] * 200}).encode()
 
+_packer = redis.Connection()
 
-def _recorded(store: Store, line: Any, action: Callable[[], object]) -> bytes:
+
+def _packed(*command: Any) -> bytes:
+    return b"".join(_packer.pack_command(*command))
+
+
+def _recorded(store: Store, action: Callable[[], object]) -> bytes:
     with mock.patch.object(store.redis, "execute_command", wraps=store.redis.execute_command) as spy:
         action()
-    return b"".join(line.pack_command(*spy.call_args.args))
+    return _packed(*spy.call_args.args)
 
 
-def _start_jobs(server: RedisServer, line: Any, listener: Any, count: int) -> list[list[bytes]]:
-    """Start the jobs, and return their calls for each of three seconds. Every third beat carries evidence."""
-    store = store_for(server.url)
-    store.settings = Settings(lost_after=5)  # so that a Redis which falls behind shows as a loss
-    seconds: list[list[bytes]] = [[], [], []]
-    for number in range(count):
+class _Worker:
+    def __init__(self, server: RedisServer, line: socket.socket, subscription: socket.socket, number: int) -> None:
         owner = absent_owner(server.url)
-        listener.subscribe(f"{PREFIX}owner:{owner.owner}")
+        self._line = line
+        subscription.sendall(_packed("SUBSCRIBE", f"{PREFIX}owner:{owner.owner}"))
         lease = Lease(owner, Job(f"job-{number}", "train", "gpu", "rq:gpu"), Delivery("key"), Policy())
         assert lease.start() == "go"
         lease.note(progress=PROGRESS, evidence=EVIDENCE)
-        long = _recorded(store, line, lease.beat)
+        with_evidence = _recorded(owner.store, lease.beat)
         lease.note(progress=PROGRESS)
-        short = _recorded(store, line, lease.beat)
-        for second, calls in enumerate(seconds):
-            calls.append(short if (number + second) % 3 else long)
-    return seconds
+        beats = [with_evidence, *[_recorded(owner.store, lease.beat)] * 2]
+        self._beats = itertools.islice(itertools.cycle(beats), number % 3, None)
+        self._line.sendall(_packed("PING"))
+
+    def beat(self, settling: bytes) -> None:
+        answers = self._line.recv(4096)
+        assert not answers.startswith(b"-"), answers
+        self._line.sendall(next(self._beats) + settling)
 
 
-def _settlers_second(store: Store, line: Any, workers: int) -> list[bytes]:
-    """Those on duty, and those whose time to count their peers has come."""
-    counting = int(workers / _rota.RECOUNT)
-    count = _recorded(store, line, lambda: _rota.Rota(store).has_turn(["todo"]))
-    sweep = _recorded(store, line, lambda: store.sweep(shared=True))
-    borrow = _recorded(store, line, lambda: store.borrow(["rq:gpu"], 10))
-    return [count] * counting + [sweep, borrow] * (_rota.ON_DUTY + counting)
+@contextlib.contextmanager
+def _connection(server: RedisServer) -> Iterator[socket.socket]:
+    with socket.create_connection(("127.0.0.1", server.port)) as line:
+        line.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))  # frees its port at once
+        yield line
 
 
-def _send(line: Any, calls: list[bytes], over: float) -> None:
-    began, unanswered = time.monotonic(), 0
-    for start in range(0, len(calls), AT_ONCE):
-        time.sleep(max(0, began + over * start / len(calls) - time.monotonic()))
-        batch = calls[start : start + AT_ONCE]
-        line.send_packed_command([b"".join(batch)])
-        unanswered += len(batch)
-        while unanswered > (AHEAD if start + AT_ONCE < len(calls) else 0):
-            line.read_response()
-            unanswered -= 1
+def _settlers_turn(store: Store) -> bytes:
+    """On RQ, which has the longer one."""
+    actions = (
+        lambda: _rota.Rota(store).has_turn(["todo"]),
+        lambda: store.sweep(shared=True),
+        lambda: store.redis.lrange("rq:queue:gpu:intermediate", 0, 99),
+        lambda: store.redis.zrevrangebyscore("rq:canceled:gpu", "+inf", 0, start=0, num=200),
+        lambda: store.borrow(["rq:gpu"], 10),
+    )
+    return b"".join(_recorded(store, action) for action in actions)
+
+
+def _one_second(workers: list[_Worker], settling: bytes, second: int) -> None:
+    began = time.monotonic()
+    for number, worker in enumerate(workers):
+        if (early := began + number / len(workers) - time.monotonic()) > 0:
+            time.sleep(early)
+        worker.beat(settling if number < _rota.ON_DUTY or (number + second) % _rota.RECOUNT == 0 else b"")
+
+
+def _look(store: Store) -> int:
+    """As a reader does, on a connection of its own."""
+    store.sweep()
+    return listing.census(store).unresponsive
 
 
 def _measure(count: int) -> float:
-    """Redis's share of a core for each job."""
-    with tempfile.TemporaryDirectory() as folder, RedisServer(folder) as server, server.client().pubsub() as listener:
+    """Redis's CPU seconds for each job and heartbeat."""
+    with tempfile.TemporaryDirectory() as folder, RedisServer(folder) as server, contextlib.ExitStack() as stack:
         raw, store = server.client(), store_for(server.url)
-        empty, line = raw.info("memory")["used_memory"], raw.connection_pool.get_connection()
-        settlers = _settlers_second(store, line, count)
-        seconds = _start_jobs(server, line, listener, count)
-        _send(line, seconds[0], 0)  # nothing has reviewed a lease yet
-        unresponsive, before, began = 0, raw.info("cpu"), time.monotonic()
-        for number, beats in enumerate(itertools.islice(itertools.cycle(seconds), WINDOW), 1):
-            _send(line, beats + settlers, began + number - time.monotonic())
-            unresponsive = max(unresponsive, listing.census(store).unresponsive)
+        store.settings = Settings(lost_after=5)  # so that heartbeats which fall behind show as losses
+        raw.config_set("maxclients", OPEN_FILES - 100)
+        empty, settling = raw.info("memory")["used_memory"], _settlers_turn(store)
+        lines = [stack.enter_context(_connection(server)) for _ in range(count + count // 10)]
+        workers = [_Worker(server, lines[number], lines[count + number // 10], number) for number in range(count)]
+        _one_second(workers, b"", 0)  # the first have waited for the last to start
+        reader, looks = stack.enter_context(ThreadPoolExecutor(1)), []
+        before, began = raw.info("cpu"), time.monotonic()
+        for second in range(WINDOW):
+            looks.append(reader.submit(_look, store))
+            _one_second(workers, settling, second)
         after, took = raw.info("cpu"), time.monotonic() - began
-        cpu = sum(after[kind] - before[kind] for kind in ("used_cpu_user", "used_cpu_sys")) / WINDOW
-        lost = count - len(jobguard.Client(server.url).list_jobs(state="running", limit=LARGE))
-        memory = raw.info("memory")["used_memory"] - empty
+        cpu = sum(after[kind] - before[kind] for kind in ("used_cpu_user", "used_cpu_sys"))
+        memory, unresponsive = raw.info("memory")["used_memory"] - empty, max(look.result() for look in looks)
+        lost = len(jobguard.Client(server.url).list_jobs(state="aborted", limit=LARGE))
     show(
         f"{count:,} live jobs",
         f"{lost} lost, {unresponsive} unresponsive, a heartbeat each {took / WINDOW:.2f} s; "
-        f"Redis: {cpu:.0%} of a core, {memory / 1e6:.0f} MB",
+        f"Redis: {cpu / took:.0%} of a core, {memory / 1e6:.0f} MB",
     )
-    return cpu / count
+    return cpu / WINDOW / count
 
 
 def main() -> None:
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if most < OPEN_FILES:
+        raise SystemExit(f"This needs {OPEN_FILES} open files, and the hard limit (ulimit -Hn) is {most}.")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     small, large = zip(*((_measure(SMALL), _measure(LARGE)) for _ in range(ROUNDS)), strict=True)
     show(f"Redis's CPU for each job, at {LARGE:,} against {SMALL:,}", f"{median_ratio(large, small):.2f}x")
