@@ -11,6 +11,19 @@ from tests.support.rigs import restore_overdue
 from tests.support.waiting import hold_for, until
 
 VISIBILITY = 2
+COUNTS_TIMERS = """
+from celery import signals
+from jobguard.celery._bootstep import GuardStep
+from tests.apps.jobs import note
+
+@signals.worker_ready.connect
+def count_each_second(sender, **_):
+    def count():
+        owners = [getattr(entry.fun, "__self__", None) for _, _, entry in sender.timer.queue]
+        note("timers", sum(isinstance(owner, GuardStep) for owner in owners))
+
+    sender.timer.call_repeatedly(1, count)
+"""
 
 
 @pytest.mark.parametrize(
@@ -59,7 +72,7 @@ def test_a_countdown_outlasts_the_visibility_timeout_on_an_idle_worker(make_rig)
 
 
 def test_a_countdown_is_not_delivered_again_and_again(celery_rig):
-    """Each delivery on this transport is a chance to lose the message."""
+    """Each delivery is a write of the whole message, and puts it behind what has come since."""
     rig, raw = celery_rig, celery_rig.server.client()
     rig.start_worker()
     rig.submit(jobs.echo, delay=3600)
@@ -147,3 +160,15 @@ def test_jobs_are_supervised_on_a_transport_that_jobguard_knows_nothing_of(make_
 
     assert rig.wait(crashed).state == "crashed"
     assert rig.result(fine) == 1
+
+
+def test_a_held_countdown_does_not_fill_the_worker_s_timer(celery_rig):
+    rig, raw = celery_rig, celery_rig.server.client()
+    (rig.folder / "timers.py").write_text(COUNTS_TIMERS)
+    rig.start_worker(TEST_PRELOAD="timers")
+    rig.submit(jobs.echo, delay=3600)
+    until(lambda: raw.hkeys("unacked"))
+
+    rig.noted("timers", len(rig.lines("timers")) + 3)
+
+    assert max(rig.lines("timers")) == 1

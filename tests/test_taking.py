@@ -1,6 +1,7 @@
 """No fault loses a job in the moment at which a worker takes it from a Redis list."""
 
 import json
+import runpy
 import signal
 
 import pytest
@@ -14,6 +15,11 @@ SHORT_VISIBILITY = {"visibility_timeout": 2}
 DIES_BEFORE_NOTING = """
 import os, kombu.transport.redis
 kombu.transport.redis.QoS.append = lambda *args: os.kill(os.getpid(), 9)
+"""
+OWN_QUEUE_CLASS = """
+import rq
+class Queue(rq.Queue):
+    redis_queue_namespace_prefix = "app:queue:"
 """
 
 
@@ -81,16 +87,49 @@ def test_celery_s_queues_and_priorities_are_served_in_order_and_leave_nothing_be
     until(lambda: not rig.server.client().exists("unacked", "unacked_index", "unacked:jobguard"))
 
 
-def test_a_message_that_the_script_cannot_read_is_delivered_all_the_same(celery_rig):
-    rig, raw = celery_rig, celery_rig.server.client()
-    job_id = rig.submit(jobs.count, "odd", task="plain")
+def send_altered(rig, alter):
+    raw, job_id = rig.server.client(), rig.submit(jobs.count, "odd", task="plain")
     message = json.loads(raw.rpop(rig.queue))
-    message["headers"]["half of a surrogate pair"] = "\ud800"
+    alter(message)
     raw.lpush(rig.queue, json.dumps(message))
+    return job_id
+
+
+def test_a_message_that_the_script_cannot_read_is_delivered_once_all_the_same(celery_rig):
+    rig = celery_rig
+    job_ids = [
+        send_altered(rig, lambda message: message["headers"].update(half_of_a_surrogate_pair="\ud800")),
+        send_altered(rig, lambda message: message["properties"].update(delivery_tag=1766674287123456)),
+    ]
 
     rig.start_worker()
 
-    assert rig.result(job_id) == "odd"
+    assert [rig.result(job_id) for job_id in job_ids] == ["odd", "odd"]
+    until(lambda: not rig.server.client().exists("unacked", "unacked_index"))
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda message: message.update(body="x"), lambda message: message["properties"]["delivery_info"].clear()]
+)
+def test_a_message_that_kombu_cannot_read_does_not_come_back_to_upset_the_next_worker(celery_rig, spoil):
+    rig = celery_rig
+    send_altered(rig, spoil)
+
+    worker = rig.start_worker(wait=False)
+
+    until(lambda: not worker.running or "Connection to broker lost" in worker.log, "the worker to fail, as stock does")
+    assert not rig.server.client().exists(rig.queue, "unacked", "unacked_index")
+
+
+def test_a_failover_is_not_taken_for_a_refusal(celery_rig):
+    rig, raw = celery_rig, celery_rig.server.client()
+    worker = rig.start_worker()
+
+    until(lambda: any(raw.client_unblock(client["id"], error=True) for client in raw.client_list()), "a waiting client")
+
+    worker.logged("Connection to broker lost")
+    assert rig.result(rig.submit(jobs.echo, 1)) == 1
+    assert "The broker refuses" not in worker.log
 
 
 @pytest.mark.parametrize("command", ["eval", "brpoplpush"])
@@ -160,3 +199,26 @@ def test_rq_s_queues_are_served_in_order_and_leave_nothing_behind(make_rig):
     assert not any(queue.intermediate_queue.get_job_ids() for queue in queues)
     assert worker.wait() == 0
     assert rig.start_worker("--burst", "high", "low").wait() == 0
+
+
+@pytest.mark.core
+def test_an_rq_job_does_not_stay_in_the_intermediate_list_of_a_queue_with_its_own_prefix(make_rig):
+    rig = make_rig("rq")
+    (rig.folder / "own.py").write_text(OWN_QUEUE_CLASS)
+    rig.queue = runpy.run_path(str(rig.folder / "own.py"))["Queue"](connection=rig.connection)
+    rig.start_worker("--queue-class", "own.Queue", "other", "default")
+
+    assert rig.result(rig.submit(jobs.echo, 1)) == 1
+
+    assert rig.queue.intermediate_queue.get_job_ids() == []
+
+
+def test_an_rq_worker_whose_queues_refuse_scripts_takes_jobs_as_stock_rq_does(make_rig):
+    rig = make_rig("rq")
+    rig.server.client().execute_command("ACL", "SETUSER", "queues", "on", ">secret", "~*", "&*", "+@all", "-eval")
+    url = rig.server.url.replace("//", "//queues:secret@")
+
+    worker = rig.start_worker("other", "default", url=url, JOBGUARD_REDIS_URL=rig.server.url)
+
+    assert rig.result(rig.submit(jobs.echo, 1)) == 1
+    assert "RQ's Redis refuses scripts" in worker.log

@@ -69,7 +69,7 @@ class GuardStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._timer: Any = None
         self._started = False
         self._turn_is_queued = False
-        self._turn_is_timed = False
+        self._extra_turn: Any = None
         self._wakeup, self._waker = os.pipe()
         os.set_blocking(self._waker, False)
         SHUTDOWN.lower()
@@ -112,7 +112,7 @@ class GuardStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def start(self, consumer: Any) -> None:
         _taking.take_safely(consumer.task_consumer)
         self._gate = Gate(consumer, self._claims, self._wake)
-        self._turn_is_queued = False
+        self._turn_is_queued, self._extra_turn = False, None
         self._timer = consumer.timer.call_repeatedly(_QUIET_TURN, self._on_timer)
         if not self._started:
             self._started = True
@@ -142,20 +142,22 @@ class GuardStep(bootsteps.StartStopStep):  # type: ignore[misc]
             self._turn_soon_if_restless()
 
     def _turn_soon_if_restless(self) -> None:
-        if self._gate and self._gate.is_restless and not self._turn_is_timed:
-            self._turn_is_timed = True
-            self._consumer.timer.call_after(_TURN, self._on_timer)
+        if self._gate and self._gate.is_restless and self._extra_turn is None:
+            self._extra_turn = self._consumer.timer.call_after(_TURN, self._on_extra_timer)
+
+    def _on_extra_timer(self) -> None:
+        self._extra_turn = None
+        self._on_timer()
 
     def _on_timer(self) -> None:
-        self._turn_is_timed = False
         if self._consumer.hub:
             self._turn()
         else:  # the timer has a thread of its own
             self._wake()
 
     def stop(self, consumer: Any) -> None:
-        if self._timer:
-            self._timer.cancel()
+        for timer in filter(None, (self._timer, self._extra_turn)):
+            timer.cancel()
         if self._gate:
             # The broker takes back by itself what can't be given back over a broken connection.
             with contextlib.suppress(Exception):

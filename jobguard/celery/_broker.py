@@ -69,10 +69,7 @@ class Broker:
             self._tasks.consume()
 
     def renew(self, message: Any) -> bool:
-        """Start a message's visibility timeout again. False if that can't be done, or if it has been taken back.
-
-        On the Redis transport this is safer than giving it back, since a fault can lose a message at each delivery.
-        """
+        """Start a message's visibility timeout again. False if that can't be done, or if it has been taken back."""
         if self.kind != "redis":
             return False
         channel = message.channel

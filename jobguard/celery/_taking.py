@@ -12,19 +12,22 @@ A noted message that nobody acknowledges is kombu's to restore, after the visibi
 
 from __future__ import annotations
 
+import contextlib
 import enum
+import json
 import logging
 import time
 from typing import Any
 
 import redis
+from kombu.utils import json as kombu_json
 
 from jobguard._store.connection import is_outage
 
 log = logging.getLogger("jobguard")
 
-# BRPOPLPUSH waits on one list. If others are in use, they are looked at this many times in each of kombu's waits.
-_LOOKS = 10
+# BRPOPLPUSH waits on one list, so this is how late it finds a message in another: one that is in use, or any.
+_SHORT_WAIT, _LONG_WAIT = 0.1, 1
 
 _TAKE = """
 local moved, unacked, index = KEYS[1], KEYS[2], KEYS[3]
@@ -32,12 +35,12 @@ local moved, unacked, index = KEYS[1], KEYS[2], KEYS[3]
 local function fields(message)
   local properties = cjson.decode(message).properties
   local route = properties.delivery_info
-  return properties.delivery_tag .. '', cjson.encode(route.exchange) .. ',' .. cjson.encode(route.routing_key)
+  return properties.delivery_tag, cjson.encode(route.exchange) .. ',' .. cjson.encode(route.routing_key)
 end
 
 local function note(message)
   local readable, tag, route = pcall(fields, message)
-  if not readable then return end  -- the worker reports it
+  if not readable or type(tag) ~= 'string' then return end  -- it fares as in stock Celery
   redis.call('HSET', unacked, tag, '[' .. message .. ',' .. route .. ']')
   redis.call('ZADD', index, ARGV[1], tag)
 end
@@ -47,7 +50,8 @@ for i = 4, #KEYS do
   local message = redis.call('LINDEX', KEYS[i], -1)
   if message then
     note(message)  -- first, since a full Redis refuses a script only at its first write
-    return {KEYS[i], redis.call('RPOP', KEYS[i])}
+    redis.call('LTRIM', KEYS[i], 0, -2)
+    return {KEYS[i], message}
   end
 end
 """
@@ -80,6 +84,8 @@ class _Taking:
         self._sent: _Step | None = None
         self._waited_on = self._last_used = ""
         self._used: set[str] = set()
+        self._delivering: bytes | None = None
+        self._stock_read, channel.handlers["BRPOP"] = channel.handlers["BRPOP"], self._read
         self._stock_start, channel._brpop_start = channel._brpop_start, self._start
         self._stock_parse, channel.client.parse_response = channel.client.parse_response, self._parse
 
@@ -113,12 +119,29 @@ class _Taking:
         peers = lists[: len(self._channel.active_queues)]  # those of the top priority
         takes_turns = self._channel.queue_order_strategy == "round_robin"
         self._waited_on = self._last_used if takes_turns and self._last_used in peers else lists[0]
-        timeout = timeout or 1
-        is_alone = len(self._used.union(peers)) == 1
-        return "BRPOPLPUSH", self._waited_on, self._moved, timeout if is_alone else max(0.01, timeout / _LOOKS)
+        wait = _LONG_WAIT if len(self._used.union(peers)) == 1 else _SHORT_WAIT
+        return "BRPOPLPUSH", self._waited_on, self._moved, min(timeout or wait, wait)
 
     def _script(self, *lists: str) -> tuple[Any, ...]:
         return "EVAL", _TAKE, 3 + len(lists), self._moved, *self._notes, *lists, time.time()
+
+    def _read(self, **options: Any) -> Any:
+        try:
+            return self._stock_read(**options)
+        except Exception:
+            if self._delivering is not None and not self._is_readable(self._delivering):
+                with contextlib.suppress(Exception):  # or it would come back to fail a worker again and again
+                    self._channel.qos.ack(json.loads(self._delivering)["properties"]["delivery_tag"])
+            raise
+        finally:
+            self._delivering = None
+
+    def _is_readable(self, raw: bytes) -> bool:
+        try:
+            message = self._channel.Message(kombu_json.loads(raw.decode(errors="replace")), channel=self._channel)
+            return bool(message.delivery_info.keys() >= {"exchange", "routing_key"})
+        except Exception:
+            return False
 
     def _parse(self, connection: Any, command: str, **options: Any) -> Any:
         if command != "BRPOP" or self._sent is None:
@@ -136,15 +159,15 @@ class _Taking:
             connection.send_command(*self._script())
             connection.read_response()
             reply = self._waited_on.encode(), reply
-        self._last_used = reply[0].decode()
+        self._last_used, self._delivering = reply[0].decode(), reply[1]
         self._used.add(self._last_used)
         return self._last_used.removeprefix(self._prefix), reply[1]
 
     def _on_refusal(self, error: redis.ResponseError) -> None:
         if "maxmemory" in str(error):
             self._next = _Step.REST
-        elif is_outage(error) and not isinstance(error, redis.exceptions.NoPermissionError):
-            raise error
+        elif "UNBLOCKED" in str(error) or (is_outage(error) and "permission" not in str(error)):
+            raise error  # as in a failover, after which Celery reconnects
         else:
             self._next = _Step.STOCK
             log.warning(

@@ -6,14 +6,17 @@ several it pops the job, and a fault just then leaves it in no list at all. Here
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Sequence
 from typing import Any
 
-from redis import Redis
+from redis import Redis, ResponseError
 from rq import Queue
 from rq.exceptions import DequeueTimeout
 from rq.intermediate_queue import IntermediateQueue
+
+log = logging.getLogger("jobguard")
 
 # Redis can wait on only one list while it moves, so the others are looked at this often.
 _LOOK_EVERY = 0.1
@@ -30,10 +33,15 @@ end
 """
 
 
-def taking_safely(queue_class: type[Queue], server_version: tuple[int, ...]) -> type[Queue]:
+def taking_safely(queue_class: type[Queue], connection: Redis, server_version: tuple[int, ...]) -> type[Queue]:
     """The class for a worker to take jobs with. One that has its own way to pop keeps that."""
     owner = next(base for base in queue_class.__mro__ if "lpop" in vars(base))
     if owner is not Queue or server_version < _FIRST_WITH_BLMOVE:
+        return queue_class
+    try:
+        connection.eval(_TAKE, 0)
+    except ResponseError as error:
+        log.warning("RQ's Redis refuses scripts (%s), so a fault as this worker takes a job can lose it.", error)
         return queue_class
     return type(queue_class.__name__, (queue_class,), {"lpop": staticmethod(_move)})
 

@@ -80,7 +80,7 @@ class GuardedWorkerMixin(_Base):  # type: ignore[misc]
         super().bootstrap(*args, **kwargs)
         _connections.remember(self.connection)
         if len(self.queues) > 1:
-            self.queue_class = taking_safely(self.queue_class, self.get_redis_server_version())
+            self.queue_class = taking_safely(self.queue_class, self.connection, self.get_redis_server_version())
         os.register_at_fork(after_in_child=functools.partial(disown, self.connection))
         self._flag = ShutdownFlag()
         self._settler = settler
@@ -127,8 +127,10 @@ class GuardedWorkerMixin(_Base):  # type: ignore[misc]
         if runner.answer == "busy":
             runner.patiently(lambda: _jobs.put_back(self.connection, queue, job.id))
             return
-        if runner.answer != "go":
+        # RQ looks for a starting job only in the list of the plain queue that the job names.
+        if runner.answer != "go" or queue.key != _jobs.queue_of(job).key:
             runner.patiently(lambda: self.connection.lrem(queue.intermediate_queue_key, 1, job.id))
+        if runner.answer != "go":
             runner.patiently(lambda: _completion.turn_away(runner))
             return
         execution = runner.patiently(lambda: self.prepare_execution(job))

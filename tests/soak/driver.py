@@ -138,9 +138,11 @@ class Soak:
         kind = self.mix.choices(list(jobs.KINDS), [share for _, _, share in jobs.KINDS.values()])[0]
         retry_on = self.mix.choice(_RETRIES)
         cancel_in = self.mix.uniform(0, 3) if self.mix.random() < 0.12 else None
-        job = f"job-{next(self.numbers)}"
+        number = next(self.numbers)
+        job, options = f"job-{number}", {**jobs.KINDS[kind][1], "retry_on": retry_on}
+        if self.rig.kind == "celery" and not self.rabbit and number % 4 == 3:
+            options["priority"] = 3  # a list of its own, which is taken from in another way
         try:
-            options = {**jobs.KINDS[kind][1], "retry_on": retry_on}
             self.rig.submit(apps.call, "tests.soak.jobs:run", kind, job_id=job, task="soaked", **options)
         except Exception:  # a server is down, and whether the job was sent is anyone's guess
             time.sleep(1)

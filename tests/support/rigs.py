@@ -115,8 +115,9 @@ class CeleryRig(Rig):
         signature = self.app.tasks[task].si(job.__name__, *args)
         return signature.set(headers={"jobguard": options}) if options else signature
 
-    def submit(self, job, *args, job_id=None, delay=None, task="guarded", **options):
-        return self.signature(job, *args, task=task, **options).apply_async(task_id=job_id, countdown=delay).id
+    def submit(self, job, *args, job_id=None, delay=None, priority=None, task="guarded", **options):
+        signature = self.signature(job, *args, task=task, **options)
+        return signature.apply_async(task_id=job_id, countdown=delay, priority=priority).id
 
     def _meta(self, job_id):
         return self.app.backend.get_task_meta(job_id, cache=False)
