@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import sys
 import time
 
 import pytest
@@ -10,10 +11,22 @@ import redis
 
 import jobguard
 from devtools.servers import Proxy, RedisServer, SentinelGroup, skip_if_unavailable
+from jobguard._store.lease import Lease
+from jobguard._store.requests import Delivery, Job, Policy
 from tests.apps import jobs
+from tests.support.rigs import absent_owner
 from tests.support.waiting import hold_for, is_alive, until
 
 LONGER_THAN_A_LOSS = 9
+SUBSCRIBES_SLOWLY = """
+import sys, time
+from jobguard._store import keeper, store
+
+keeper._FIRST_TRY, subscribe = 60, keeper.Keeper._subscribe
+keeper.Keeper._subscribe = lambda self: (time.sleep(0.5), subscribe(self))
+ours = keeper.keeper_for(store.store_for(sys.argv[1]))
+assert ours.store.redis.pubsub_numsub(f"jobguard:v1:owner:{ours.owner}")[0][1] == 1
+"""
 
 
 @pytest.mark.core
@@ -266,3 +279,21 @@ def test_with_records_in_a_redis_of_their_own_rq_jobs_stay_queued_while_it_is_aw
         rig.start_worker(JOBGUARD_REDIS_URL=records.url)
         assert rig.result(job_id) == 1
         assert jobguard.Client(records.url).wait(job_id).state == "succeeded"
+
+
+@pytest.mark.core
+def test_a_worker_that_has_not_yet_sent_a_heartbeat_gets_time_to_renew_after_a_restart(server):
+    owner = absent_owner(server.url)
+    Lease(owner, Job("first", "train"), Delivery("key"), Policy()).start()
+
+    server.stop()
+    server.start()
+
+    until(lambda: {"spared_until", "ended"} & owner.store.read("first").fields.keys(), "the silence to be judged")
+    assert owner.store.read("first").state == "running"
+
+
+def test_a_worker_has_its_sign_of_life_before_it_can_take_a_lease(make_rig):
+    rig = make_rig("rq")
+
+    assert rig.run([sys.executable, "-c", SUBSCRIBES_SLOWLY, rig.server.url]).wait() == 0

@@ -22,6 +22,7 @@ log = logging.getLogger("jobguard")
 _BEAT = 1.0
 _NEWS = 0.25
 _SLACK = 0.05
+_FIRST_TRY = 2.0
 _YOUNG = 10.0  # seconds for which a job's news gets beats of its own
 _RUN_LENGTH = len(new_token())
 
@@ -41,7 +42,10 @@ class Keeper:
         self._subscription: Any = None
         self._subscribed = False
         self._away = False
+        self._has_tried = threading.Event()
         threading.Thread(target=self._run, name="jobguard-keeper", daemon=True).start()
+        # A process that took a lease and was paused before it had subscribed would pass for dead.
+        self._has_tried.wait(_FIRST_TRY)
 
     def hold(self, lease: Lease, *, at_once: bool = False) -> None:
         with self._lock:
@@ -85,7 +89,10 @@ class Keeper:
             log.warning("Redis at %s is back.", self.store.address)
         with reaching(self.store.redis):
             if not self._subscribed:
-                self._subscribe()
+                try:
+                    self._subscribe()
+                finally:
+                    self._has_tried.set()
             self._listen()
 
     def _subscribe(self) -> None:

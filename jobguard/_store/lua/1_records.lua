@@ -142,10 +142,21 @@ local function see(job, delivery)
   set(job, {deliveries = cjson.encode(seen), delivery = delivery})
 end
 
+local server_id
+local function this_server()
+  if not server_id then
+    local info = redis.pcall('INFO', 'server')
+    server_id = type(info) == 'string' and string.match(info, 'run_id:(%w+)') or ''
+  end
+  return server_id
+end
+
 local function hold(job, phase)
+  -- A lease that names no server would get no time to renew after a restart, and a new process may not know it yet.
+  local server = args.server or job.token == args.token and job.server or this_server()
   set(job, {
     token = args.token, owner = args.owner, phase = phase, beat = exact(now), lost_after = args.lost_after,
-    server = args.server or '',
+    server = server,
   })
   clear(job, 'doubted', 'looked', 'spared_until')
   call('ZADD', LEASES, exact(now), job.run)

@@ -7,15 +7,6 @@ local AFTER_RESTART = 15
 local LEAST_LOST_AFTER = 3
 local SWEPT = PREFIX .. 'swept'
 
-local server_id
-local function this_server()
-  if not server_id then
-    local info = redis.pcall('INFO', 'server')
-    server_id = type(info) == 'string' and string.match(info, 'run_id:(%w+)') or ''
-  end
-  return server_id
-end
-
 local function give_up(job, how)
   local phase = job.phase
   let_go(job)
