@@ -9,7 +9,7 @@ from benchmarks.setting import rigs, show
 from tests.apps import jobs
 from tests.support.nvml import StandIn
 
-SETTLE, WINDOW = 20, 60
+SETTLE, WINDOW = 20, 30
 FAR, NEAR = (100, 0, "8GiB"), (3815, 4, "4.2GB")
 # The queue, the job's MiB, loaders and limit, the cgroups setting, and the GPU options if there is an NVML.
 CASES = {

@@ -12,9 +12,9 @@ from tests.support.rigs import restore_overdue
 from tests.support.waiting import until
 
 SHORT_VISIBILITY = {"visibility_timeout": 2}
-DIES_BEFORE_NOTING = """
-import os, kombu.transport.redis
-kombu.transport.redis.QoS.append = lambda *args: os.kill(os.getpid(), 9)
+DIES_ON_ARRIVAL = """
+import os, kombu.transport.virtual
+kombu.transport.virtual.Message.__init__ = lambda *args, **kwargs: os.kill(os.getpid(), 9)
 """
 OWN_QUEUE_CLASS = """
 import rq
@@ -52,9 +52,9 @@ def test_a_celery_message_outlives_the_waiting_worker_that_redis_handed_it_to(ma
 
 @pytest.mark.core
 @pytest.mark.parametrize("prefix", ["", "app:"])
-def test_a_celery_message_outlives_a_worker_that_dies_before_kombu_has_noted_it(make_rig, prefix):
+def test_a_celery_message_outlives_a_worker_that_dies_as_it_arrives(make_rig, prefix):
     rig = make_rig("celery", broker_transport_options={**SHORT_VISIBILITY, "global_keyprefix": prefix})
-    (rig.folder / "dying.py").write_text(DIES_BEFORE_NOTING)
+    (rig.folder / "dying.py").write_text(DIES_ON_ARRIVAL)
     label = 'naïve "\\ \U0001f600'
     job_id = rig.submit(jobs.count, label)
 

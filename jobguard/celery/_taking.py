@@ -20,6 +20,7 @@ import time
 from typing import Any
 
 import redis
+from kombu.transport import virtual
 from kombu.utils import json as kombu_json
 
 from jobguard._store.connection import is_outage
@@ -35,6 +36,7 @@ local moved, unacked, index = KEYS[1], KEYS[2], KEYS[3]
 local function fields(message)
   local properties = cjson.decode(message).properties
   local route = properties.delivery_info
+  assert(route.exchange and route.routing_key)
   return properties.delivery_tag, cjson.encode(route.exchange) .. ',' .. cjson.encode(route.routing_key)
 end
 
@@ -43,15 +45,16 @@ local function note(message)
   if not readable or type(tag) ~= 'string' then return end  -- it fares as in stock Celery
   redis.call('HSET', unacked, tag, '[' .. message .. ',' .. route .. ']')
   redis.call('ZADD', index, ARGV[1], tag)
+  return tag
 end
 
 for _ = 1, redis.call('LLEN', moved) do note(redis.call('RPOP', moved)) end
 for i = 4, #KEYS do
   local message = redis.call('LINDEX', KEYS[i], -1)
   if message then
-    note(message)  -- first, since a full Redis refuses a script only at its first write
+    local tag = note(message)  -- first, since a full Redis refuses a script only at its first write
     redis.call('LTRIM', KEYS[i], 0, -2)
-    return {KEYS[i], message}
+    return {KEYS[i], message, tag}
   end
 end
 """
@@ -85,12 +88,14 @@ class _Taking:
         self._waited_on = self._last_used = ""
         self._used: set[str] = set()
         self._delivering: bytes | None = None
+        self._noted: str | None = None
+        self._stock_append, channel.qos.append = channel.qos.append, self._append
         self._stock_read, channel.handlers["BRPOP"] = channel.handlers["BRPOP"], self._read
         self._stock_start, channel._brpop_start = channel._brpop_start, self._start
         self._stock_parse, channel.client.parse_response = channel.client.parse_response, self._parse
 
     def _start(self, *args: Any, **kwargs: Any) -> None:
-        self._sent = None
+        self._sent = self._noted = None
         # Another consumer on this channel may never acknowledge what we would note.
         if self._next is _Step.STOCK or not self._tasks._active_tags.keys() >= set(self._channel.active_queues):
             self._stock_start(*args, **kwargs)
@@ -125,6 +130,13 @@ class _Taking:
     def _script(self, *lists: str) -> tuple[Any, ...]:
         return "EVAL", _TAKE, 3 + len(lists), self._moved, *self._notes, *lists, time.time()
 
+    def _append(self, message: Any, tag: Any) -> None:
+        noted, self._noted = self._noted, None
+        if noted is not None and tag == noted:  # so kombu needn't write it to Redis again
+            virtual.QoS.append(self._channel.qos, message, tag)
+        else:
+            self._stock_append(message, tag)
+
     def _read(self, **options: Any) -> Any:
         try:
             return self._stock_read(**options)
@@ -134,7 +146,7 @@ class _Taking:
                     self._channel.qos.ack(json.loads(self._delivering)["properties"]["delivery_tag"])
             raise
         finally:
-            self._delivering = None
+            self._delivering = self._noted = None
 
     def _is_readable(self, raw: bytes) -> bool:
         try:
@@ -160,6 +172,7 @@ class _Taking:
             connection.read_response()
             reply = self._waited_on.encode(), reply
         self._last_used, self._delivering = reply[0].decode(), reply[1]
+        self._noted = reply[2].decode(errors="replace") if len(reply) > 2 else None
         self._used.add(self._last_used)
         return self._last_used.removeprefix(self._prefix), reply[1]
 
