@@ -1,8 +1,8 @@
 """A PyTorch training loop with two loaders, guarded against unguarded.
 
 A shared machine's speed drifts by far more than 1% within seconds, so the two sides take turns of a tenth of a second.
-Cores differ too, so all is held to one. That is the worst case: supervision has no core to spare, and since it goes by
-the wall clock, it counts twice. There are two comparisons, each with a control whose sides are alike:
+Cores differ too, so all is held to one. That is the worst case: supervision has no core to spare. There
+are two comparisons, each with a control whose sides are alike:
 
 - Two loops, each frozen with its worker during the other's turn. Processes differ by a few percent by chance.
 - One guarded loop, which in every other turn has its worker and guardian frozen, and makes no calls to jobguard.
@@ -22,7 +22,8 @@ from benchmarks.setting import rigs, show
 from tests.apps import jobs
 
 TURN, TURNS = 0.1, 50
-ROUNDS_OF_TWO, ROUNDS_OF_ONE = 8, 15
+THAWING = 0.01  # left out of each turn, since a thaw wakes every thread
+ROUNDS_OF_TWO, ROUNDS_OF_ONE = 5, 12
 # Otherwise the chance layout of its heap decides how often a process returns its tensors' pages to the kernel.
 STEADY = {"MALLOC_MMAP_THRESHOLD_": 32 << 20, "MALLOC_TRIM_THRESHOLD_": 1 << 30, "PYTHONHASHSEED": 0}
 
@@ -54,6 +55,7 @@ class _Loop:
             switch.write(bytes([wanted]))
 
     def turn(self) -> tuple[float, int]:
+        time.sleep(THAWING)
         began, steps = time.perf_counter(), self._steps()
         time.sleep(TURN)
         return time.perf_counter() - began, self._steps() - steps

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import gc
-import itertools
 import logging
 import os
 from collections.abc import Callable
@@ -20,7 +18,7 @@ from jobguard._model.text import one_line
 from jobguard._model.units import format_duration
 from jobguard._process.plan import Deadline, Plan, ShutdownFlag
 from jobguard._process.supervisor import Report
-from jobguard._runner import Conclusion, Runner
+from jobguard._runner import Conclusion, Runner, collect_now_and_then
 from jobguard._store.connection import is_outage
 from jobguard._store.requests import Delivery, Follows, Job
 from jobguard._store.store import new_token
@@ -32,10 +30,6 @@ log = logging.getLogger("jobguard")
 
 SHUTDOWN = ShutdownFlag()
 """Made on import, which is before the pool is forked."""
-
-# Celery leaves some 300 kB in reference cycles for each exception, which Python lets grow to tens of megabytes.
-_COLLECT_AFTER = 10
-_raised = itertools.count(1)
 
 
 class TaskRunner(Runner):
@@ -165,8 +159,8 @@ class TaskRunner(Runner):
             self.patiently(lambda: self.store.warn(self.lease.run, text))
         if self.holds_lease:
             self.let_go(written=self.written)
-        if state != states.SUCCESS and next(_raised) % _COLLECT_AFTER == 0 and gc.isenabled():
-            gc.collect()
+        if state != states.SUCCESS:
+            collect_now_and_then()
 
     def settling(self) -> _settling.CelerySettling:
         return _settling.CelerySettling(self.task.app, self.store)

@@ -18,7 +18,9 @@ from rq.worker import WorkerStatus
 
 from jobguard._model.errors import ConfigError, StoreUnavailable
 from jobguard._model.settings import check_environment
+from jobguard._model.states import State
 from jobguard._process.plan import ShutdownFlag
+from jobguard._runner import collect_now_and_then
 from jobguard._settler import Settler
 from jobguard._store.connection import address, disown, patiently
 from jobguard.rq import _completion, _connections, _jobs
@@ -107,6 +109,8 @@ class GuardedWorkerMixin(_Base):  # type: ignore[misc]
         try:
             runner = self._runner = patiently(lambda: JobRunner(self, job, None, flag))
             self._run(runner, queue)
+            if runner.report and runner.report.ending.state != State.SUCCEEDED:
+                collect_now_and_then()
         finally:
             if self._runner:
                 self._runner.lease.keeper.drop(self._runner.lease)
