@@ -8,6 +8,7 @@ import os
 import pkgutil
 import signal
 import sys
+import threading
 
 import psutil
 
@@ -52,7 +53,7 @@ STORIES = {
     "retries": ("finish", "park", "written", "publish", "report"),
     "vanishes": ("write", "report"),
 }
-_current = ""
+_current = threading.local()  # a worker settles other jobs while it runs one
 
 
 def job_ids(kind, story):
@@ -60,9 +61,10 @@ def job_ids(kind, story):
 
 
 def _die_if(point):
-    if _current.partition("_")[2] != point or os.path.exists(f"{_current}.struck"):
+    job_id = getattr(_current, "job_id", "")
+    if job_id.partition("_")[2] != point or os.path.exists(f"{job_id}.struck"):
         return
-    open(f"{_current}.struck", "w").close()
+    open(f"{job_id}.struck", "w").close()
     family = [] if os.environ.get("TEST_KILL_ALONE") else [*_worker.children(recursive=True), _worker]
     others = [process for process in family if process.pid != os.getpid()]
     others.sort(key=lambda process: process.pid == os.getppid())  # last, since this process may die with its parent
@@ -78,10 +80,9 @@ def _die_if(point):
 def _striking(step, function):
     @functools.wraps(function)
     def struck(*args, **kwargs):
-        global _current
         for argument in args:
             if isinstance(argument, Lease | Step):
-                _current = argument.job.id if isinstance(argument, Lease) else argument.stored.id
+                _current.job_id = argument.job.id if isinstance(argument, Lease) else argument.stored.id
         if step == "fork" and isinstance(args[1].work, _StepWork):
             return function(*args, **kwargs)
         _die_if(f"before-{step}")
