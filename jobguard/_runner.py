@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
-import itertools
 import json
 import logging
 import math
@@ -38,8 +36,6 @@ T = TypeVar("T")
 
 LARGEST_KEPT_RESULT = 4 << 20
 _SURELY_HELD = 2.0  # seconds after a renewal in which no lease can have been given up
-_COLLECT_AFTER = 10
-_bad_endings = itertools.count(1)
 _GIVEN_UP = Ending(State.ABORTED, "worker-lost", "The attempt had been given up for lost.")
 
 
@@ -323,15 +319,6 @@ class Runner:
 
     def on_restored(self) -> None:
         """Called when Redis has come back without the job's record, and that has been written again."""
-
-
-def collect_now_and_then() -> None:
-    """Call it after a job that ended with an exception, which leaves reference cycles: 300 kB of them on Celery.
-
-    Python would let them grow to a quarter of the worker's objects, and keep the memory.
-    """
-    if next(_bad_endings) % _COLLECT_AFTER == 0 and gc.isenabled():
-        gc.collect()
 
 
 def _encoded(evidence: Mapping[str, Any]) -> bytes:

@@ -12,13 +12,14 @@ from celery import states
 from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded
 from kombu import serialization
 
+from jobguard._garbage import collect_now_and_then
 from jobguard._model.errors import StoreUnavailable
 from jobguard._model.states import Ending, State
 from jobguard._model.text import one_line
 from jobguard._model.units import format_duration
 from jobguard._process.plan import Deadline, Plan, ShutdownFlag
 from jobguard._process.supervisor import Report
-from jobguard._runner import Conclusion, Runner, collect_now_and_then
+from jobguard._runner import Conclusion, Runner
 from jobguard._store.connection import is_outage
 from jobguard._store.requests import Delivery, Follows, Job
 from jobguard._store.store import new_token

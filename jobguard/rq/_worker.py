@@ -16,11 +16,11 @@ from rq.job import Job
 from rq.version import VERSION
 from rq.worker import WorkerStatus
 
+from jobguard._garbage import collect_now_and_then
 from jobguard._model.errors import ConfigError, StoreUnavailable
 from jobguard._model.settings import check_environment
 from jobguard._model.states import State
 from jobguard._process.plan import ShutdownFlag
-from jobguard._runner import collect_now_and_then
 from jobguard._settler import Settler
 from jobguard._store.connection import address, disown, patiently
 from jobguard.rq import _completion, _connections, _jobs
