@@ -172,6 +172,39 @@ def test_retries_are_bounded_and_the_hook_hears_the_end(request, fixture):
     assert "All 3 attempts ended on the same line of stdout: epoch 4" in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("hook", "why"),
+    [
+        ("hoks:ended", "No module named 'hoks'"),
+        ("hooks:endde", "no attribute 'endde'"),
+        ("hooks:sys", "not a function"),
+    ],
+)
+def test_a_hook_that_cannot_be_loaded_is_refused_before_the_command_starts(alone, hook, why):
+    (alone.folder / "hooks.py").write_text("import sys\nprint('imported')\ndef ended(record): pass")
+
+    result = alone("run", "--on-end", hook, "echo", "ran")
+
+    assert (result.returncode, result.stdout) == (2, "")
+    assert why in result.stderr
+    assert len(result.stderr.splitlines()) == 1
+
+
+def test_a_signal_is_heard_while_the_hook_is_being_loaded(alone):
+    (alone.folder / "hooks.py").write_text(
+        "import os, time\n"
+        "if not os.path.exists('loading'): open('loading', 'w'); time.sleep(300)\n"
+        "def ended(record): print('hook:', record.state)"
+    )
+    job = alone.start("run", "--on-end", "hooks:ended", "sleep", "300")
+    until((alone.folder / "loading").exists)
+
+    job.signal(signal.SIGTERM)
+
+    assert job.wait() == 143
+    assert "hook: aborted" in job.log
+
+
 def test_with_redis_it_is_recorded_without_its_arguments_and_can_be_cancelled(cli, client, server):
     job = cli.start("run", *python(COOPERATIVE), "--token=hunter2")
     job.logged("ready")

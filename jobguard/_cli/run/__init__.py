@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from jobguard._cli.common import Exit, complain, redis_option
-from jobguard._cli.run import attempts
+from jobguard._cli.run import attempts, hook
 from jobguard._cli.run.relay import Relay
 from jobguard._client import _checked_id, configure
 from jobguard._model import options
@@ -88,6 +88,8 @@ def run(
     _show_warnings()
     relay = Relay()
     try:
+        if chosen.on_end:
+            hook.check(chosen.on_end, relay)
         if redis_url:
             configure(redis_url)
             record = attempts.recorded(command, job, chosen, relay, redis_url, announce=job_id is None)
@@ -98,7 +100,7 @@ def run(
         return _NOT_STARTED
     _explain(record, relay)
     if chosen.on_end:
-        attempts.call_hook(chosen.on_end, record, relay)
+        hook.call(chosen.on_end, record, relay)
     relay.pass_on_interrupt()
     return _exit_status(record, relay)
 

@@ -10,17 +10,16 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from jobguard._cli.apps import import_from_current_folder
 from jobguard._cli.common import complain
 from jobguard._cli.run.relay import Relay
 from jobguard._client import Client
 from jobguard._model.errors import ConfigError, JobNotFound, StoreUnavailable
-from jobguard._model.options import Options, load_hook
+from jobguard._model.options import Options
 from jobguard._model.records import Attempt, JobRecord, attempt_from, plain
 from jobguard._model.settings import Settings
-from jobguard._model.states import Ending, State
+from jobguard._model.states import Ending
 from jobguard._process.channel import Message
-from jobguard._process.plan import Limits, Plan, Work
+from jobguard._process.plan import Limits, Plan
 from jobguard._process.supervisor import TICK, Link, Report, Supervised
 from jobguard._runner import Conclusion, Runner
 from jobguard._store.connection import patiently
@@ -175,21 +174,3 @@ def _check_free(client: Client, job_id: str) -> None:
         return
     if not record.state.terminal:
         raise ConfigError(f"Job {job_id} is still {record.state}. Give another --id, or cancel that job first.")
-
-
-class _Hook(Work):
-    def __init__(self, hook: Callable[..., object] | str, record: JobRecord) -> None:
-        self._hook, self._record = hook, record
-
-    def run(self) -> None:
-        import_from_current_folder()
-        load_hook(self._hook)(self._record)
-
-
-def call_hook(hook: Callable[..., object] | str, record: JobRecord, relay: Relay) -> None:
-    """Once, in a process of its own, so that one which hangs or crashes can't change the exit status."""
-    limits = Limits(max_runtime=Settings.from_environment().hook_timeout, grace=2)
-    with Supervised(Plan(_Hook(hook, record), limits, cgroups=False), record.id) as supervised:
-        ending = supervised.wait(on_tick=relay.on_tick).ending
-    if ending.state != State.SUCCEEDED:
-        complain(f"on_end failed. {ending.message.replace('The job', 'It').replace('max_runtime', 'time limit')}")
