@@ -270,6 +270,10 @@ def checkpoint_and_retry(interval=0):
     raise sys.modules["celery"].current_task.retry(countdown=interval)
 
 
+def ask_for_retry():
+    return sys.modules["rq"].Retry(max=1) if jobguard.current_attempt().number == 1 else "again"
+
+
 def cut_chain_short():
     sys.modules["celery"].current_task.request.chain = None
     return "enough"
