@@ -121,11 +121,12 @@ def _measure(count: int) -> float:
         after, took = raw.info("cpu"), time.monotonic() - began
         cpu = sum(after[kind] - before[kind] for kind in ("used_cpu_user", "used_cpu_sys"))
         memory, unresponsive = raw.info("memory")["used_memory"] - empty, max(look.result() for look in looks)
+        buffers = raw.info("memory")["mem_clients_normal"]
         lost = len(jobguard.Client(server.url).list_jobs(state="aborted", limit=LARGE))
     show(
         f"{count:,} live jobs",
         f"{lost} lost, {unresponsive} unresponsive, a heartbeat each {took / WINDOW:.2f} s; "
-        f"Redis: {cpu / took:.0%} of a core, {memory / 1e6:.0f} MB",
+        f"Redis: {cpu / took:.0%} of a core, {memory / 1e6:.0f} MB, {buffers / 1e6:.0f} of them connections' buffers",
     )
     return cpu / WINDOW / count
 

@@ -6,6 +6,7 @@ are two comparisons, each with a control whose sides are alike:
 
 - Two loops, each frozen with its worker during the other's turn. Processes differ by a few percent by chance.
 - One guarded loop, which in every other turn has its worker and guardian frozen, and makes no calls to jobguard.
+  Leaving out only the calls shows their part.
 """
 
 import contextlib
@@ -67,13 +68,18 @@ class _Loop:
         finally:
             _signal(self.everything, signal.SIGSTOP)
 
-    def unsupervised_turn(self) -> tuple[float, int]:
-        _signal(self.supervision, signal.SIGSTOP)
+    def silent_turn(self) -> tuple[float, int]:
         self._call_jobguard(False)
         try:
             return self.turn()
         finally:
             self._call_jobguard(True)
+
+    def unsupervised_turn(self) -> tuple[float, int]:
+        _signal(self.supervision, signal.SIGSTOP)
+        try:
+            return self.silent_turn()
+        finally:
             _signal(self.supervision, signal.SIGCONT)
 
 
@@ -99,16 +105,22 @@ def _against_another(*, guarded: bool) -> float:
             return _ratio(ours.thawed_turn, peer.thawed_turn)
 
 
-def _report(title: str, rounds: list[tuple[float, float]]) -> None:
-    for name, ratios in zip(("guarded", "control"), zip(*rounds, strict=True), strict=True):
-        low, median, high = statistics.quantiles(ratios)
+def _report(title: str, rounds: list[dict[str, float]]) -> None:
+    for name in rounds[0]:
+        low, median, high = statistics.quantiles(ratios[name] for ratios in rounds)
         show(f"{title}: {name}", f"{median:.3f}x (middle half {low:.3f} to {high:.3f})")
 
 
 def main() -> None:
     with _loop(guarded=True) as loop:
-        peers = loop.unsupervised_turn, loop.turn
-        _report("One loop", [tuple(_ratio(loop.turn, peer) for peer in peers) for _ in range(ROUNDS_OF_ONE)])
-    _report(
-        "Two loops", [(_against_another(guarded=True), _against_another(guarded=False)) for _ in range(ROUNDS_OF_TWO)]
-    )
+        pairs = {
+            "guarded": (loop.turn, loop.unsupervised_turn),
+            "the calls' part in that": (loop.turn, loop.silent_turn),
+            "control": (loop.turn, loop.turn),
+        }
+        _report("One loop", [{name: _ratio(*pair) for name, pair in pairs.items()} for _ in range(ROUNDS_OF_ONE)])
+    sides = {"guarded": True, "control": False}
+    rounds = [
+        {name: _against_another(guarded=guarded) for name, guarded in sides.items()} for _ in range(ROUNDS_OF_TWO)
+    ]
+    _report("Two loops", rounds)
