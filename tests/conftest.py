@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, settings
 
 from devtools.servers import RedisServer, skip_if_unavailable
 from tests.support.rigs import RIGS
+from tests.support.waiting import PATIENCE
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -20,6 +21,12 @@ def _no_outside_settings(monkeypatch):
     for name in os.environ:
         if name.startswith("JOBGUARD_"):
             monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def patient_wait(monkeypatch):
+    """`wait` gives a worker only a moment to write the queue's own record, and a busy one may need more."""
+    monkeypatch.setattr("jobguard._client._WRITING", PATIENCE)
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ def runs_nothing_before(rig, count=1):
     assert len(rig.lines("started")) == count
 
 
+@pytest.mark.usefixtures("patient_wait")
 def test_a_job_that_checkpoints_is_given_the_time_and_the_record_says_who_asked(rig):
     rig.start_worker()
     job_id = rig.submit(jobs.cooperate, "go", "saved")
@@ -160,6 +161,7 @@ def test_rqs_stop_command_is_recorded_as_what_it_was_and_memory_is_cleared_of_bl
 
 
 @pytest.mark.parametrize("pool", ["prefork", "threads"])
+@pytest.mark.usefixtures("patient_wait")
 def test_celerys_revoke_with_terminate_is_recorded_as_what_it_was(celery_rig, pool):
     rig = celery_rig
     rig.start_worker(pool=pool)

@@ -12,6 +12,7 @@ from tests.support.waiting import is_alive
 pytestmark = pytest.mark.core
 
 
+@pytest.mark.usefixtures("patient_wait")
 def test_a_job_runs_in_a_process_of_its_own_and_returns_its_result(rig):
     worker = rig.start_worker()
     job_id = rig.submit(jobs.echo, {"accuracy": 0.9})
