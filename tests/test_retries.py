@@ -144,7 +144,7 @@ def test_a_job_deleted_while_it_waits_for_rqs_retry_ends(make_rig):
     rig = make_rig("rq")
     rig.start_worker()
     job_id = rig.submit(jobs.fail, enqueue={"retry": Retry(1, interval=3600)})
-    until(lambda: rig.status(job_id) == "scheduled")
+    until(lambda: job_id in rig.queue.scheduled_job_registry)  # RQ sets the status first, and saves the job later
 
     rig.job(job_id).delete()
 
