@@ -1,5 +1,7 @@
 """RabbitMQ's acknowledgement timeout never strikes. Each test has a stock control that it does strike."""
 
+import time
+
 import kombu
 import pytest
 
@@ -60,11 +62,12 @@ def test_long_countdowns_outlast_the_timeout(make_rig, rabbit):
     for worker in workers:
         worker.logged(" ready.")
     control.submit(jobs.echo, task="plain", delay=4 * TIMEOUT)
+    due = time.time() + 4 * TIMEOUT
     sent = [
         [rig.submit(jobs.count, task, task=task, delay=4 * TIMEOUT) for task in ("guarded", "plain")] for rig in rigs
     ]
 
-    hold_for(3 * TIMEOUT, lambda: not any(rig.lines("ran") for rig in rigs))
+    hold_for(3 * TIMEOUT, lambda: not any(rig.lines("ran") for rig in rigs) or time.time() >= due)
 
     for rig, worker, job_ids in zip(rigs, workers, sent, strict=False):
         assert [rig.result(job_id) for job_id in job_ids] == ["guarded", "plain"]
@@ -108,7 +111,7 @@ def test_processing_for_ever_no_more(make_rig, old_rabbit):
 
     rig.client.cancel(first)
     rig.noted("started", 2)
-    rig.noted("on_end")
+    rig.reached(first, lambda record: record.hook and record.hook.status == "done")  # or it would run again
     worker.kill_all()
     rig.start_worker()
 
