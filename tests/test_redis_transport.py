@@ -154,9 +154,10 @@ def test_jobs_are_supervised_on_a_transport_that_jobguard_knows_nothing_of(make_
     (tmp_path / "broker").mkdir()
     options = {**folders, "control_folder": str(tmp_path / "control"), "polling_interval": 0.1}
     rig = make_rig("celery", broker_url="filesystem://", broker_transport_options=options)
-    rig.start_worker()
-
+    # Before any worker is up, since this transport lets one take a file that is still being written.
     crashed, fine = rig.submit(jobs.segfault), rig.submit(jobs.echo, 1)
+
+    rig.start_worker()
 
     assert rig.wait(crashed).state == "crashed"
     assert rig.result(fine) == 1
