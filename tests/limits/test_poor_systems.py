@@ -31,10 +31,11 @@ def test_running_out_of_threads_costs_neither_the_job_nor_its_output(start):
 def test_with_no_subreaper_a_process_that_was_seen_is_still_cleared(start):
     setup = "from jobguard._process import linux, inspection; linux.become_subreaper = lambda: False"
     worker = start(setup=f"{setup}; inspection.Abilities.children = False")
-    job = worker.submit(f"setsid sleep {jobs.LONGEST} & echo $! >pid; while [ ! -e go ]; do sleep 0.05; done")
-    worker.heard("0.news")
+    job = worker.submit(f"setsid sleep {jobs.LONGEST} & echo $! >p; mv p pid; until [ -e go ]; do sleep 0.05; done")
+    pid = worker.heard("pid")
+    job.shows(lambda evidence: pid in [process.pid for process in evidence.processes])
 
     worker.release()
 
     assert job.wait().ending == ("succeeded", None)
-    assert not is_alive(int((worker.folder / "pid").read_text()))
+    assert not is_alive(pid)
