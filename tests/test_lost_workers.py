@@ -16,6 +16,7 @@ from tests.support.waiting import hold_for, is_alive
 def test_a_killed_container_is_seen_by_any_reader_and_settled_by_the_next_worker(rig):
     worker = rig.start_worker()
     job_id = rig.submit(jobs.hold)
+    rig.noted("started")
     rig.reached(job_id, lambda record: record.progress and record.output and record.peak_memory is not None)
 
     worker.kill_all()
