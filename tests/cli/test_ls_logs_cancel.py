@@ -46,6 +46,7 @@ def test_ls_watch_follows_progress_and_outlasts_an_outage(cli, server):
     piped = cli.start("ls", "--watch", "--json")
     with cli.on_terminal("ls", "--watch", NO_COLOR="1") as screen:
         screen.shows("███░░░░░░░ 3/10")
+        piped.logged('"step": 3')  # an outage at its first reading would end it
         server.stop()
         screen.shows("is unavailable")
         server.start()

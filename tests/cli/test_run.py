@@ -1,3 +1,4 @@
+import contextlib
 import os
 import re
 import signal
@@ -151,7 +152,12 @@ def test_as_a_containers_first_process_it_reaps_orphans_and_hears_sigterm(alone)
     job.logged("ready")
     [first] = psutil.Process(job.pid).children()
     (alone.folder / "orphan").touch()
-    [orphan] = until(lambda: [child for child in first.children() if child.name() == "sleep"], "the orphan")
+
+    def orphans():
+        with contextlib.suppress(psutil.NoSuchProcess):  # the orphan's parent is on its way out
+            return [child for child in first.children() if child.name() == "sleep"]
+
+    [orphan] = until(orphans, "the orphan")
 
     orphan.kill()
     until(lambda: not psutil.pid_exists(orphan.pid), "the orphan to be reaped")
