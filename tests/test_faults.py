@@ -46,7 +46,7 @@ def test_an_exit_in_mid_job_ends_as_crashed(rig):
 
 
 def test_a_job_stuck_in_c_times_out_with_its_stack(rig):
-    rig.start_worker()
+    rig.start_worker_with_late_clock()
 
     record = rig.wait(rig.submit(jobs.stick_in_c, max_runtime=2, grace=0.5))
 
@@ -57,7 +57,7 @@ def test_a_job_stuck_in_c_times_out_with_its_stack(rig):
 
 
 def test_a_job_that_returns_after_its_time_is_up_has_still_timed_out(rig):
-    rig.start_worker()
+    rig.start_worker_with_late_clock()
 
     record = rig.wait(rig.submit(jobs.cooperate, max_runtime=2))
 
@@ -67,7 +67,7 @@ def test_a_job_that_returns_after_its_time_is_up_has_still_timed_out(rig):
 
 
 def test_a_hung_job_stalls_with_its_stack(rig):
-    rig.start_worker()
+    rig.start_worker_with_late_clock()
 
     record = rig.wait(rig.submit(jobs.hold, stall_timeout=2))
 

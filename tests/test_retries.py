@@ -54,7 +54,7 @@ def test_a_cancel_beats_a_pending_retry(rig):
 
 
 def test_a_cancel_during_the_grace_of_a_timeout_rules_out_the_retry(rig):
-    rig.start_worker()
+    rig.start_worker_with_late_clock()
     job_id = rig.submit(jobs.cooperate, "go", "saved", max_runtime=2, retry_on={"timeout": 3})
     rig.reached(job_id, lambda record: record.state == "stopping")
 

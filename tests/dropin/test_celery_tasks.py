@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.core, pytest.mark.xdist_group("dropin-celery-tasks")]
 def sides(tmp_path_factory):
     with celery_pair(tmp_path_factory) as pair:
         # With a second slot, stock Celery may store a run's RETRY over the next run's SUCCESS.
-        yield start_workers(pair, "-c", 1)
+        yield start_workers(pair, "-c", 1, "--include", "tests.apps.late_clock")
 
 
 def test_task_cls_guards_every_task_and_get_returns_the_result(sides):

@@ -84,7 +84,7 @@ def test_a_pool_without_processes_runs_tasks_alike_but_only_guarded_ones_have_ti
         return [side.outcome(job_id) for job_id in sent]
 
     with celery_pair(tmp_path_factory) as sides:
-        stock, guarded = start_workers(sides, "-P", pool, "-c", 1)
+        stock, guarded = start_workers(sides, "-P", pool, "-c", 1, "--include", "tests.apps.late_clock")
         assert [status for status, *_ in alike(sides, scenario)] == ["SUCCESS", "SUCCESS", "FAILURE"]
 
         unlimited = stock.start(acts.wait_for, "later", time_limit=0.2, soft_time_limit=0.1)

@@ -15,11 +15,13 @@ from tests.dropin.sides import alike, new_id, start_workers
 
 pytestmark = [pytest.mark.core, pytest.mark.xdist_group("dropin-rq-endings")]
 
+LATE_CLOCK = {"TEST_PRELOAD": "tests.apps.late_clock"}
+
 
 @pytest.fixture(scope="module")
 def sides(tmp_path_factory):
     with rq_trio(tmp_path_factory) as trio:
-        yield start_workers(trio, *PRELOAD, *HANDLERS)
+        yield start_workers(trio, *PRELOAD, *HANDLERS, **LATE_CLOCK)
 
 
 @pytest.fixture(params=["GuardedWorker", "@guard"])
@@ -84,7 +86,7 @@ def test_the_failure_callback_fires_for_a_job_whose_worker_was_lost(sides):
     side.started(job_id)
 
     side.worker.kill_all()
-    start_workers([side], *PRELOAD, *HANDLERS)
+    start_workers([side], *PRELOAD, *HANDLERS, **LATE_CLOCK)
 
     side.check_record(job_id, "aborted", "worker-lost")
     assert side.events(job_id) == [[name, "JobAborted"] for name in ("failure", "first handler", "second handler")]

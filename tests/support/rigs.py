@@ -50,6 +50,11 @@ class Rig:
         self.programs.append(Program(command, log, cwd=self.folder, env={**self.env, **env}))
         return self.programs[-1]
 
+    def start_worker_with_late_clock(self):
+        """See `tests.apps.late_clock`."""
+        module = "tests.apps.late_clock"
+        return self.start_worker(*(["-c", module] if self.kind == "rq" else []), TEST_PRELOAD=module)
+
     def lines(self, name):
         """What jobs have written with `jobs.note`."""
         path = self.folder / f"{name}.notes"

@@ -143,10 +143,10 @@ def _add_users_of_the_task_api(app):
         self.request.chain = None
         return 1
 
-    @app.task(soft_time_limit=0.5)
-    def catch_soft_limit():
+    @app.task(bind=True, soft_time_limit=0.5)
+    def catch_soft_limit(self):
         try:
-            acts.wait_for("never")
+            acts.perform(self.request.id, f"{acts.__name__}:wait_for", ["never"])
         except SoftTimeLimitExceeded:
             return "saved"
 

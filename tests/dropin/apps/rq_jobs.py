@@ -1,6 +1,7 @@
 """The RQ application. Its functions are guarded in a process that has TEST_DECORATE set, and plain elsewhere."""
 
 import asyncio
+import importlib
 import os
 
 import rq
@@ -19,6 +20,9 @@ else:
 
 if default := os.environ.get("TEST_DEFAULT_TIMEOUT"):
     rq.Queue.DEFAULT_TIMEOUT = int(default)
+
+if module := os.environ.get("TEST_PRELOAD"):
+    importlib.import_module(module)
 
 
 @guard
@@ -89,7 +93,7 @@ def give_up_retries():
 @guard
 def catch_timeout():
     try:
-        acts.wait_for("never")
+        acts.perform(rq.get_current_job().id, f"{acts.__name__}:wait_for", ["never"])
     except JobTimeoutException:
         note(f"{rq.get_current_job().id}-caught")
     return "saved"

@@ -1,0 +1,26 @@
+"""Import it in a worker, and a job's time limits run only once the job has noted its start.
+
+For tests of what a job is doing when a short limit strikes: a busy machine can use the limit up in starting it.
+"""
+
+from pathlib import Path
+
+from jobguard._process.guardian import _Guardian
+
+_check_time = _Guardian._check_time
+
+
+def _has_started(job_id, pid):
+    paths = Path("started.notes"), Path(f"{job_id}-started.notes")
+    return any(path.exists() and f'"pid": {pid},' in path.read_text() for path in paths)
+
+
+def _check_time_once_started(self, now):
+    attempt = self.plan.attempt  # a settler's step has none
+    if not attempt or _has_started(attempt["job_id"], self.tree.root):
+        _check_time(self, now)
+    else:
+        self.started = self.active_at = self.turned_at = now
+
+
+_Guardian._check_time = _check_time_once_started
