@@ -6,6 +6,7 @@ import psutil
 import pytest
 from rq import Retry
 
+from jobguard._store.store import store_for
 from tests.apps import jobs
 from tests.support.waiting import until
 
@@ -144,7 +145,8 @@ def test_a_job_deleted_while_it_waits_for_rqs_retry_ends(make_rig):
     rig = make_rig("rq")
     rig.start_worker()
     job_id = rig.submit(jobs.fail, enqueue={"retry": Retry(1, interval=3600)})
-    until(lambda: job_id in rig.queue.scheduled_job_registry)  # RQ sets the status first, and saves the job later
+    until(lambda: rig.status(job_id) == "scheduled")
+    until(lambda: not store_for(rig.server.url).read(job_id).is_held)  # RQ sets the status before it saves the job
 
     rig.job(job_id).delete()
 
