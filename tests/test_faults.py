@@ -10,6 +10,18 @@ from tests.support.waiting import is_alive, until
 
 pytestmark = pytest.mark.core
 
+STARTS_ONCE_THE_SOFT_LIMIT_HAS_STRUCK = """
+import signal, time
+from jobguard._process import child
+
+def perform(*args, stock=child._perform, **kwargs):
+    while signal.SIGUSR1 not in signal.sigpending():
+        time.sleep(0.01)
+    stock(*args, **kwargs)
+
+child._perform = perform
+"""
+
 
 def test_runaway_memory_ends_as_oom_after_one_run(rig):
     rig.start_worker(**{"settings": {"task_acks_late": True}} if rig.kind == "celery" else {})
@@ -64,6 +76,18 @@ def test_a_job_that_returns_after_its_time_is_up_has_still_timed_out(rig):
     assert (record.state, record.forced) == ("timeout", False)
     assert rig.lines("checkpoint")
     assert rig.settled(record.id) == "failed"
+
+
+@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+def test_a_soft_time_limit_that_strikes_as_the_job_starts_is_a_timeout(make_rig, start_method):
+    rig = make_rig("celery", task_soft_time_limit=0.1)
+    (rig.folder / "slow.py").write_text(STARTS_ONCE_THE_SOFT_LIMIT_HAS_STRUCK)
+    rig.start_worker(TEST_PRELOAD="slow")
+
+    record = rig.wait(rig.submit(jobs.hold, start_method=start_method))
+
+    assert (record.state, record.reason) == ("timeout", "runtime")
+    assert rig.failure(record.id).startswith("SoftTimeLimitExceeded")
 
 
 def test_a_hung_job_stalls_with_its_stack(rig):

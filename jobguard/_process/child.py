@@ -148,6 +148,7 @@ def _perform(work: Work, start: Start, wiring: Wiring, page: mmap.mmap, channel:
             if start.spawn and not spawned:
                 _spawn(work, start, wiring)
             _settle_in(work, wiring, page, spawned=spawned)
+            work.install_handlers()
             signal.pthread_sigmask(signal.SIG_SETMASK, [])
             reports_gpu = start.reports_gpu
             if (declared := work.prepare(spawned=spawned)) is not None:

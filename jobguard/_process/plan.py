@@ -50,6 +50,9 @@ class Work:
     declares = False
     """True if `prepare` is going to return options."""
 
+    def install_handlers(self) -> None:
+        """Handle the signals of the plan's deadlines, which may be pending already."""
+
     def prepare(self, *, spawned: bool) -> Mapping[str, Any] | None:
         """Get ready to run. Returns options if they could only be learned here, by importing the job."""
         return None

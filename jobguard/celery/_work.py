@@ -65,8 +65,10 @@ class TaskWork(Work):
             "soft_limit_struck": False,
         }
 
-    def prepare(self, *, spawned: bool) -> None:
+    def install_handlers(self) -> None:
         signal.signal(SOFT_LIMIT_SIGNAL, self._on_soft_limit)
+
+    def prepare(self, *, spawned: bool) -> None:
         _publishing.running = self.here
         if spawned:
             self._load(*vars(self)["origin"])
