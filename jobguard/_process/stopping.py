@@ -102,8 +102,8 @@ class Stopper:
             return
         start = written = os.fstat(self._stack).st_size
         trees.send(self._tree.root, STACK_SIGNAL)
-        for _ in range(100):
-            time.sleep(0.003)
+        for _ in range(25):
+            time.sleep(0.02)  # on a busy machine, a shorter lull can be the job waiting for its turn
             before, written = written, os.fstat(self._stack).st_size
             if start < written == before:
                 break
