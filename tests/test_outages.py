@@ -18,6 +18,12 @@ from tests.support.rigs import absent_owner
 from tests.support.waiting import hold_for, is_alive, until
 
 LONGER_THAN_A_LOSS = 9
+COLLECTS_AT_A_SIGNAL = """
+import gc, signal
+from tests.apps.jobs import note
+gc.disable()
+signal.signal(signal.SIGUSR2, lambda *args: note("collected", gc.collect()))
+"""
 SUBSCRIBES_SLOWLY = """
 import sys, time
 from jobguard._store import keeper, store
@@ -214,6 +220,25 @@ def test_a_job_goes_on_through_a_sentinel_failover(full_rig, tmp_path):
         rig.client.cancel(job_id)
         assert "stopped by itself" in rig.wait(job_id).message
         assert rig.settled(job_id) == "stopped"
+
+
+@pytest.mark.core
+def test_a_celery_worker_goes_on_taking_jobs_after_a_failover_of_its_broker(make_rig, tmp_path):
+    with skip_if_unavailable(), SentinelGroup(tmp_path) as group:
+        options = {"master_name": group.master_name}
+        rig = make_rig(
+            "celery", broker_url=f"sentinel://127.0.0.1:{group.sentinel_port}/0", broker_transport_options=options
+        )
+        (rig.folder / "collector.py").write_text(COLLECTS_AT_A_SIGNAL)
+        worker = rig.start_worker(TEST_PRELOAD="collector", JOBGUARD_REDIS_URL=rig.server.url)
+        until(lambda: group.master.client().info("clients")["blocked_clients"], "the worker to wait")
+
+        group.failover()
+
+        assert rig.result(rig.submit(jobs.echo, "first")) == "first"
+        worker.signal(signal.SIGUSR2)
+        rig.noted("collected")
+        assert [rig.result(rig.submit(jobs.echo, number)) for number in range(3)] == [0, 1, 2]
 
 
 @pytest.mark.parametrize("kind", ["celery", "rq"])

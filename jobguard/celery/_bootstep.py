@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import os
 import time
 from collections.abc import Callable
@@ -110,6 +111,8 @@ class GuardStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._turn_soon_if_restless()
 
     def start(self, consumer: Any) -> None:
+        # kombu 5.3 stops polling for good if a connection that it left over is collected once polling has begun.
+        gc.collect()
         _taking.take_safely(consumer.task_consumer)
         self._gate = Gate(consumer, self._claims, self._wake)
         self._turn_is_queued, self._extra_turn = False, None
