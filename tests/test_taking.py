@@ -3,18 +3,24 @@
 import json
 import runpy
 import signal
+import time
 
 import pytest
 import rq
 
 from tests.apps import jobs
 from tests.support.rigs import restore_overdue
-from tests.support.waiting import until
+from tests.support.waiting import hold_for, until
 
-SHORT_VISIBILITY = {"visibility_timeout": 2}
+VISIBILITY = 2
+SHORT_VISIBILITY = {"visibility_timeout": VISIBILITY}
 DIES_ON_ARRIVAL = """
 import os, kombu.transport.virtual
 kombu.transport.virtual.Message.__init__ = lambda *args, **kwargs: os.kill(os.getpid(), 9)
+"""
+NEVER_RESTORES = """
+import kombu.transport.redis
+kombu.transport.redis.QoS.restore_visible = lambda *args, **kwargs: None
 """
 OWN_QUEUE_CLASS = """
 import rq
@@ -36,6 +42,19 @@ def send_to_a_frozen_worker(rig, worker, is_queued, **options):
     raise AssertionError("the worker was never caught waiting")
 
 
+def start_worker_that_never_restores(rig):
+    (rig.folder / "forgetful.py").write_text(NEVER_RESTORES)
+    return rig.start_worker(TEST_PRELOAD="forgetful")
+
+
+def start_and_restore_once(rig, prefix=""):
+    """A second restore could strike while a slow worker is starting the job."""
+    worker, raw = start_worker_that_never_restores(rig), rig.server.client()
+    until(lambda: raw.zcount(f"{prefix}unacked_index", 0, time.time() - VISIBILITY), "the message to be overdue")
+    restore_overdue(rig)
+    return worker
+
+
 @pytest.mark.core
 @pytest.mark.parametrize("task", ["guarded", "plain"])
 def test_a_celery_message_outlives_the_waiting_worker_that_redis_handed_it_to(make_rig, task):
@@ -44,10 +63,39 @@ def test_a_celery_message_outlives_the_waiting_worker_that_redis_handed_it_to(ma
     job_id, number = send_to_a_frozen_worker(rig, worker, lambda: rig.server.client().llen(rig.queue), task=task)
 
     worker.kill_all()
-    rig.start_worker()
+    start_and_restore_once(rig)
 
-    until(lambda: restore_overdue(rig) and rig.status(job_id) == "SUCCESS", "the job to come back")
+    assert rig.result(job_id) == number
     assert rig.lines("ran") == list(range(number + 1))
+
+
+@pytest.mark.core
+def test_a_worker_that_thaws_leaves_a_message_that_has_gone_to_another(make_rig):
+    rig = make_rig("celery", broker_transport_options=SHORT_VISIBILITY)
+    frozen = rig.start_worker()
+    job_id, number = send_to_a_frozen_worker(rig, frozen, lambda: rig.server.client().llen(rig.queue), task="plain")
+    other = start_and_restore_once(rig)
+    rig.result(job_id)
+    other.kill_all()
+
+    frozen.signal(signal.SIGCONT)
+
+    rig.result(rig.submit(jobs.count, "next", task="plain"))
+    assert rig.lines("ran") == [*range(number + 1), "next"]
+
+
+def test_a_worker_that_thaws_runs_a_message_that_no_other_has_seen(make_rig):
+    rig = make_rig("celery", broker_transport_options=SHORT_VISIBILITY)
+    frozen = start_worker_that_never_restores(rig)
+    raw = rig.server.client()
+    while not raw.exists("unacked:jobguard"):  # a script, which notes the message, may have been on its way instead
+        frozen.signal(signal.SIGCONT)
+        job_id, number = send_to_a_frozen_worker(rig, frozen, lambda: raw.llen(rig.queue), task="plain")
+    hold_for(VISIBILITY, lambda: raw.exists("unacked:jobguard"))
+
+    frozen.signal(signal.SIGCONT)
+
+    assert rig.result(job_id) == number
 
 
 @pytest.mark.core
@@ -60,9 +108,9 @@ def test_a_celery_message_outlives_a_worker_that_dies_as_it_arrives(make_rig, pr
 
     assert rig.start_worker(TEST_PRELOAD="dying", wait=False).wait() == -signal.SIGKILL
     assert rig.server.client().llen(prefix + rig.queue) == 0
-    rig.start_worker()
+    start_and_restore_once(rig, prefix)
 
-    until(lambda: restore_overdue(rig) and rig.status(job_id) == "SUCCESS", "the job to come back")
+    assert rig.result(job_id) == label
     assert rig.lines("ran") == [label]
 
 
@@ -132,6 +180,19 @@ def test_a_failover_is_not_taken_for_a_refusal(celery_rig):
     assert "The broker refuses" not in worker.log
 
 
+@pytest.mark.core
+@pytest.mark.parametrize("queues", [["default"], ["other", "default"]], ids=len)
+def test_an_idle_rq_worker_outlasts_a_failover(make_rig, queues):
+    rig = make_rig("rq")
+    raw, worker = rig.server.client(), rig.start_worker(*queues)
+
+    until(lambda: any(raw.client_unblock(client["id"], error=True) for client in raw.client_list()), "a waiting client")
+
+    until(lambda: not worker.running or "Waiting for Redis" in worker.log, "the worker to notice")
+    assert worker.running
+    assert rig.result(rig.submit(jobs.echo, 1)) == 1
+
+
 @pytest.mark.parametrize("command", ["eval", "brpoplpush"])
 def test_a_broker_that_refuses_the_commands_is_used_as_stock_celery_does(make_rig, command):
     rig = make_rig("celery")
@@ -190,15 +251,19 @@ def test_rq_s_queues_are_served_in_order_and_leave_nothing_behind(make_rig):
 
     for queue in reversed(queues):
         send(queue)
-    worker = rig.start_worker("--max-idle-time", "8", "high", "default", "low")
+    rig.start_worker("high", "default", "low")
     rig.noted("on_end", 3)
     for queue in reversed(queues):  # and each reaches a worker that is idle
         rig.result(send(queue))
 
     assert rig.lines("ran") == ["high", "default", "low", "low", "default", "high"]
     assert not any(queue.intermediate_queue.get_job_ids() for queue in queues)
-    assert worker.wait() == 0
-    assert rig.start_worker("--burst", "high", "low").wait() == 0
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("flag", ["--burst", "--max-idle-time=1"])
+def test_an_idle_rq_worker_of_several_queues_quits_when_it_is_told_to(make_rig, flag):
+    assert make_rig("rq").start_worker(flag, "high", "low").wait() == 0
 
 
 @pytest.mark.core

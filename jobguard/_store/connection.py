@@ -25,7 +25,7 @@ log = logging.getLogger("jobguard")
 T = TypeVar("T")
 
 _IDENTITY = ("host", "port", "path", "db", "username", "password", "credential_provider")
-_REFUSALS = re.compile(r"\b(OOM|READONLY|MISCONF|LOADING|BUSY|MASTERDOWN|NOREPLICAS|NOPERM)\b|maxmemory")
+_REFUSALS = re.compile(r"\b(OOM|READONLY|MISCONF|LOADING|BUSY|MASTERDOWN|NOREPLICAS|NOPERM|UNBLOCKED)\b|maxmemory")
 _EXAMPLE = 'A valid example is "redis://:password@localhost:6379/0".'
 
 
@@ -137,7 +137,7 @@ def address(client: redis.Redis) -> str:
 
 
 def is_outage(error: BaseException) -> bool:
-    """True if the error says that Redis is away, full or read-only, so that waiting may cure it."""
+    """True if the error says that Redis is away, full, read-only or failing over, so that waiting may cure it."""
     if isinstance(error, redis.ConnectionError | redis.TimeoutError | StoreUnavailable):
         return True
     if not isinstance(error, redis.ResponseError):

@@ -29,20 +29,23 @@ log = logging.getLogger("jobguard")
 
 # BRPOPLPUSH waits on one list, so this is how late it finds a message in another: one that is in use, or any.
 _SHORT_WAIT, _LONG_WAIT = 0.1, 1
+_FRESH = 0.1  # an older note is written again, so that the visibility timeout runs from the delivery
 
-_TAKE = """
-local moved, unacked, index = KEYS[1], KEYS[2], KEYS[3]
-
+_FIELDS = """
 local function fields(message)
   local properties = cjson.decode(message).properties
   local route = properties.delivery_info
-  assert(route.exchange and route.routing_key)
+  assert(route.exchange and route.routing_key and type(properties.delivery_tag) == 'string')
   return properties.delivery_tag, cjson.encode(route.exchange) .. ',' .. cjson.encode(route.routing_key)
 end
+"""
+_WAS_NOTED = _FIELDS + "return pcall(fields, ARGV[1]) and not redis.call('LPOS', KEYS[1], ARGV[1])"
+_TAKE = f"""{_FIELDS}
+local moved, unacked, index = KEYS[1], KEYS[2], KEYS[3]
 
 local function note(message)
   local readable, tag, route = pcall(fields, message)
-  if not readable or type(tag) ~= 'string' then return end  -- it fares as in stock Celery
+  if not readable then return end  -- it fares as in stock Celery
   redis.call('HSET', unacked, tag, '[' .. message .. ',' .. route .. ']')
   redis.call('ZADD', index, ARGV[1], tag)
   return tag
@@ -54,7 +57,7 @@ for i = 4, #KEYS do
   if message then
     local tag = note(message)  -- first, since a full Redis refuses a script only at its first write
     redis.call('LTRIM', KEYS[i], 0, -2)
-    return {KEYS[i], message, tag}
+    return {{KEYS[i], message, tag}}
   end
 end
 """
@@ -85,6 +88,7 @@ class _Taking:
         self._moved, *self._notes = (self._prefix + name for name in names)
         self._next = _Step.TAKE
         self._sent: _Step | None = None
+        self._sent_at = 0.0
         self._waited_on = self._last_used = ""
         self._used: set[str] = set()
         self._delivering: bytes | None = None
@@ -115,7 +119,7 @@ class _Taking:
             del connection.send_command
 
     def _instead(self, lists: tuple[str, ...], timeout: float) -> tuple[Any, ...]:
-        self._sent = self._next
+        self._sent, self._sent_at = self._next, time.time()
         if self._sent is _Step.TAKE:
             return self._script(*lists)
         if self._sent is _Step.REST:
@@ -167,24 +171,34 @@ class _Taking:
         if not reply:
             self._next = _Step.WAIT if sent is _Step.TAKE else _Step.TAKE
             return None
+        source, message, *tag = (self._waited_on.encode(), reply) if sent is _Step.WAIT else reply
+        # An answer lies unread while the worker is frozen, shutting down, or in a task on the solo pool.
+        age = time.time() - self._sent_at
+        is_late = age > _LONG_WAIT and age >= self._channel.visibility_timeout
+        if is_late and _ask(connection, "EVAL", _WAS_NOTED, 1, self._moved, message):
+            return None  # kombu restores it, and may have done so for another worker already
         if sent is _Step.WAIT:  # noted now, since a note that came after the acknowledgement would bring it back
-            connection.send_command(*self._script())
-            connection.read_response()
-            reply = self._waited_on.encode(), reply
-        self._last_used, self._delivering = reply[0].decode(), reply[1]
-        self._noted = reply[2].decode(errors="replace") if len(reply) > 2 else None
+            _ask(connection, *self._script())
+        self._last_used, self._delivering = source.decode(), message
+        self._noted = tag[0].decode(errors="replace") if tag and age < _FRESH else None
         self._used.add(self._last_used)
-        return self._last_used.removeprefix(self._prefix), reply[1]
+        return self._last_used.removeprefix(self._prefix), message
 
     def _on_refusal(self, error: redis.ResponseError) -> None:
         if "maxmemory" in str(error):
             self._next = _Step.REST
-        elif "UNBLOCKED" in str(error) or (is_outage(error) and "permission" not in str(error)):
+        elif is_outage(error) and "permission" not in str(error):
             raise error  # as in a failover, after which Celery reconnects
         else:
             self._next = _Step.STOCK
             log.warning(
                 "The broker refuses the commands with which jobguard takes messages (%s). They are taken as in stock "
-                "Celery, where a fault at that moment loses one. Use Redis 6 or later, and allow EVAL and BRPOPLPUSH.",
+                "Celery, where a fault at that moment loses one. "
+                "Use Redis 6.2 or later, and allow EVAL and BRPOPLPUSH.",
                 error,
             )
+
+
+def _ask(connection: Any, *command: Any) -> Any:
+    connection.send_command(*command)
+    return connection.read_response()

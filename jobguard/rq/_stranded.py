@@ -42,7 +42,7 @@ class Stranded:
         looks = {}
         with reaching(client):
             for queue in queues:
-                taken: Any = client.lrange(queue.intermediate_queue_key, 0, 99)
+                taken: Any = client.lrange(queue.intermediate_queue_key, 0, -1)
                 for glance in Glance.many(client, [job_id.decode() for job_id in taken]):
                     if glance.status != "queued" or self._is_dealt_with(glance):
                         continue
