@@ -83,11 +83,13 @@ def test_a_soft_time_limit_that_strikes_as_the_job_starts_is_a_timeout(make_rig,
     rig = make_rig("celery", task_soft_time_limit=0.1)
     (rig.folder / "slow.py").write_text(STARTS_ONCE_THE_SOFT_LIMIT_HAS_STRUCK)
     rig.start_worker(TEST_PRELOAD="slow")
+    errback = rig.signature(jobs.count, "errback", task="plain").set(soft_time_limit=600)
 
-    record = rig.wait(rig.submit(jobs.hold, start_method=start_method))
+    record = rig.wait(rig.signature(jobs.hold, start_method=start_method).apply_async(link_error=errback).id)
 
     assert (record.state, record.reason) == ("timeout", "runtime")
     assert rig.failure(record.id).startswith("SoftTimeLimitExceeded")
+    assert rig.noted("ran") == "errback"
 
 
 def test_a_hung_job_stalls_with_its_stack(rig):

@@ -17,6 +17,7 @@ from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded
 from celery.result import result_from_tuple
 from kombu import serialization
 
+from jobguard import _inside, _page
 from jobguard._model.errors import ConfigError
 from jobguard._process import child
 from jobguard._process.plan import Work
@@ -96,6 +97,8 @@ class TaskWork(Work):
         self.call = lambda: task(*self.request.args, **self.request.kwargs)
 
     def _on_soft_limit(self, signum: int, frame: FrameType | None) -> None:
+        if (page := _inside.current_page()) and page[_page.DONE]:
+            return
         self.soft_limit_struck = True
         raise SoftTimeLimitExceeded
 
@@ -117,15 +120,16 @@ class TaskWork(Work):
         return serialization.loads(data, content_type, encoding, accept=[content_type])
 
     def remarks(self) -> Mapping[str, Any]:
-        request = getattr(self, "request", None) or Context()
+        request = getattr(self, "request", None)  # a spawned job may end before it has one
+        followers = ("chain", "callbacks", "errbacks", "chord")
         return {
             "continued": self.here.continued,
             "retry_signature": self.retry_signature,
             "last_state": self.here.last_state,
             "soft_limit_struck": self.soft_limit_struck,
-            "children": [result.as_tuple() for result in request.children],
+            "children": [result.as_tuple() for result in request.children] if request else [],
             # A task cuts its chain short by clearing these.
-            "cleared": [name for name in ("chain", "callbacks", "errbacks", "chord") if not getattr(request, name)],
+            "cleared": [name for name in followers if request and not getattr(request, name)],
         }
 
 
