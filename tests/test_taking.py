@@ -39,17 +39,14 @@ def send_to_a_frozen_worker(rig, worker, is_queued, **options):
             return job_id, number
         worker.signal(signal.SIGCONT)
         rig.result(job_id)
+        until(lambda: not rig.server.client().exists("unacked"), "Celery's acknowledgement")
     raise AssertionError("the worker was never caught waiting")
 
 
-def start_worker_that_never_restores(rig):
-    (rig.folder / "forgetful.py").write_text(NEVER_RESTORES)
-    return rig.start_worker(TEST_PRELOAD="forgetful")
-
-
 def start_and_restore_once(rig, prefix=""):
-    """A second restore could strike while a slow worker is starting the job."""
-    worker, raw = start_worker_that_never_restores(rig), rig.server.client()
+    """The worker's own timeout is an hour, since a second restore could strike while it is starting the job."""
+    worker = rig.start_worker(settings={"broker_transport_options": {"global_keyprefix": prefix}})
+    raw = rig.server.client()
     until(lambda: raw.zcount(f"{prefix}unacked_index", 0, time.time() - VISIBILITY), "the message to be overdue")
     restore_overdue(rig)
     return worker
@@ -86,7 +83,8 @@ def test_a_worker_that_thaws_leaves_a_message_that_has_gone_to_another(make_rig)
 
 def test_a_worker_that_thaws_runs_a_message_that_no_other_has_seen(make_rig):
     rig = make_rig("celery", broker_transport_options=SHORT_VISIBILITY)
-    frozen = start_worker_that_never_restores(rig)
+    (rig.folder / "forgetful.py").write_text(NEVER_RESTORES)
+    frozen = rig.start_worker(TEST_PRELOAD="forgetful")
     raw = rig.server.client()
     while not raw.exists("unacked:jobguard"):  # a script, which notes the message, may have been on its way instead
         frozen.signal(signal.SIGCONT)

@@ -29,6 +29,7 @@ log = logging.getLogger("jobguard")
 
 # BRPOPLPUSH waits on one list, so this is how late it finds a message in another: one that is in use, or any.
 _SHORT_WAIT, _LONG_WAIT = 0.1, 1
+_LATE = 0.9  # of the visibility timeout, since each worker measures that by its own clock
 _FRESH = 0.1  # an older note is written again, so that the visibility timeout runs from the delivery
 
 _FIELDS = """
@@ -174,7 +175,7 @@ class _Taking:
         source, message, *tag = (self._waited_on.encode(), reply) if sent is _Step.WAIT else reply
         # An answer lies unread while the worker is frozen, shutting down, or in a task on the solo pool.
         age = time.time() - self._sent_at
-        is_late = age > _LONG_WAIT and age >= self._channel.visibility_timeout
+        is_late = age > _LONG_WAIT and age >= _LATE * self._channel.visibility_timeout
         if is_late and _ask(connection, "EVAL", _WAS_NOTED, 1, self._moved, message):
             return None  # kombu restores it, and may have done so for another worker already
         if sent is _Step.WAIT:  # noted now, since a note that came after the acknowledgement would bring it back
