@@ -84,13 +84,16 @@ class Runner:
         return self.lease.stored
 
     def patiently(self, action: Callable[[], T]) -> T:
-        return patiently(action, lambda: self.shutdown is not None and self.shutdown.level == ShutdownFlag.COLD)
+        return patiently(action, self._is_shut_down_cold)
+
+    def _is_shut_down_cold(self) -> bool:
+        return self.shutdown is not None and self.shutdown.level == ShutdownFlag.COLD
 
     def begin(self, *, claimed: str | None = None, give_up: Callable[[], bool] | None = None) -> str:
         """Take the lease, waiting while Redis is away or an earlier attempt holds it. See `Lease.start`."""
         start, began = functools.partial(self.lease.start, claimed=claimed), time.monotonic()
         while (answer := patiently(start, give_up) if give_up else self.patiently(start)) == "busy":
-            if self.shutdown and self.shutdown.level == ShutdownFlag.COLD:
+            if self._is_shut_down_cold():
                 raise SystemExit(1)
             if not self.while_busy(waited := time.monotonic() - began):
                 return answer

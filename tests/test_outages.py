@@ -223,6 +223,26 @@ def test_a_job_goes_on_through_a_sentinel_failover(full_rig, tmp_path):
 
 
 @pytest.mark.core
+@pytest.mark.parametrize("busy", [False, True], ids=["idle", "busy"])
+def test_an_rq_worker_follows_its_address_to_a_new_master(make_rig, tmp_path, busy):
+    rig = make_rig("rq")
+    with Proxy(rig.server.port) as proxy, RedisServer(tmp_path, replica_of=rig.server) as heir:
+        heir.wait_until_synced()
+        rig.start_worker(url=f"redis://127.0.0.1:{proxy.port}/0")
+        job_id = rig.submit(jobs.hold if busy else jobs.echo)
+        rig.noted("started" if busy else "on_end")
+        after = make_rig("rq", on=heir)
+
+        rig.connection.execute_command("FAILOVER")  # which loses no write
+        until(lambda: heir.client().info("replication")["role"] == "master", "the failover")
+        proxy.redirect(heir.port)
+        rig.release()
+
+        assert after.wait(job_id).state == "succeeded"
+        assert after.result(after.submit(jobs.echo, 1)) == 1
+
+
+@pytest.mark.core
 def test_a_celery_worker_goes_on_taking_jobs_after_a_failover_of_its_broker(make_rig, tmp_path):
     with skip_if_unavailable(), SentinelGroup(tmp_path) as group:
         options = {"master_name": group.master_name}

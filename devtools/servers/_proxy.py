@@ -46,6 +46,10 @@ class Proxy(Server):
         self._run(self._listen())
         self.thaw()
 
+    def redirect(self, port: int) -> None:
+        """Send new connections elsewhere and leave the open ones, as a change of DNS does."""
+        self._target = port
+
     def start(self) -> None:
         self.resume()
 

@@ -147,8 +147,20 @@ def is_outage(error: BaseException) -> bool:
     return kind in known or bool(_REFUSALS.search(str(error)))
 
 
-def patiently(action: Callable[[], T], give_up: Callable[[], bool] = lambda: False) -> T:
-    """Repeat `action` through an outage, however long, unless `give_up` says otherwise."""
+def _hang_up_if_demoted(client: redis.Redis, error: Exception) -> None:
+    """After a failover with no Sentinel the address leads to the new master, and open connections to the old one."""
+    if "read only replica" in str(error):
+        with contextlib.suppress(TypeError):  # an old BlockingConnectionPool can't spare those in use
+            client.connection_pool.disconnect(inuse_connections=False)
+
+
+def patiently(
+    action: Callable[[], T], give_up: Callable[[], bool] = lambda: False, client: redis.Redis | None = None
+) -> T:
+    """Repeat `action` through an outage, however long, unless `give_up` says otherwise.
+
+    `client` is one that the action uses outside `reaching`.
+    """
     warned = False
     while True:
         try:
@@ -156,6 +168,8 @@ def patiently(action: Callable[[], T], give_up: Callable[[], bool] = lambda: Fal
         except Exception as error:
             if not is_outage(error) or give_up():
                 raise
+            if client:
+                _hang_up_if_demoted(client, error)
             if not warned:
                 warned = True
                 log.warning("Waiting for Redis: %s", error)
@@ -168,6 +182,7 @@ def reaching(client: redis.Redis) -> Iterator[None]:
     try:
         yield
     except (TimeoutError, redis.RedisError, socket.gaierror, ConnectionError) as error:
+        _hang_up_if_demoted(client, error)
         detail = str(error).split(" script: ")[0].rstrip(".")
         if password := client.connection_pool.connection_kwargs.get("password"):
             detail = detail.replace(str(password), "***")

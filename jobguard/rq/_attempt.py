@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 from redis import RedisError
@@ -30,6 +30,7 @@ from jobguard._process.plan import Deadline, Plan, ShutdownFlag
 from jobguard._process.supervisor import TICK, Report
 from jobguard._runner import Conclusion, Runner
 from jobguard._store import requests
+from jobguard._store.connection import patiently
 from jobguard._store.requests import Cancel, Delivery, Follows, Policy
 from jobguard._store.store import store_for
 from jobguard.rq import _connections, _jobs
@@ -37,6 +38,7 @@ from jobguard.rq._settling import RqSettling
 from jobguard.rq._work import JobWork
 
 log = logging.getLogger("jobguard")
+T = TypeVar("T")
 
 _HORSE_GRACE = 50  # a stock worker kills its horse 60 s after the timeout
 _JUST_NOW = 5
@@ -85,6 +87,9 @@ class JobRunner(Runner):
         self._said_busy = False
         if self.stock:
             self.tick = TICK
+
+    def patiently(self, action: Callable[[], T]) -> T:
+        return patiently(action, self._is_shut_down_cold, self.rq_job.connection)
 
     def _resolve(self, declared: Layer) -> Options:
         return options.resolve(options.environment_layer(), declared, self._overrides)

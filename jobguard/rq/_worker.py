@@ -51,7 +51,7 @@ _RELIED_ON = (
 def _outlasting_outages(name: str) -> Callable[..., Any]:
     def method(self: GuardedWorkerMixin, *args: Any, **kwargs: Any) -> Any:
         stock = functools.partial(getattr(super(GuardedWorkerMixin, self), name), *args, **kwargs)
-        return patiently(stock, self._gives_up_waiting)
+        return self._patiently(stock)
 
     return method
 
@@ -160,11 +160,11 @@ class GuardedWorkerMixin(_Base):  # type: ignore[misc]
                 _connections.store_of(self.connection).check_writable()
             return stock()
 
-        return patiently(dequeue, self._gives_up_waiting)
+        return self._patiently(dequeue)
 
     def prepare_job_execution(self, job: Job, remove_from_intermediate_queue: bool = False) -> None:
         # It has gone through that list however many queues there are.
-        patiently(functools.partial(super().prepare_job_execution, job, True), self._gives_up_waiting)
+        self._patiently(functools.partial(super().prepare_job_execution, job, True))
 
     @property
     def horse_pid(self) -> int:
@@ -206,9 +206,12 @@ class GuardedWorkerMixin(_Base):  # type: ignore[misc]
     def heartbeat(self, timeout: int | None = None, pipeline: Any = None) -> None:
         timeout = timeout and min(timeout, self.worker_ttl + 60)
         if pipeline is None:
-            patiently(functools.partial(super().heartbeat, timeout), self._gives_up_waiting)
+            self._patiently(functools.partial(super().heartbeat, timeout))
         else:
             super().heartbeat(timeout, pipeline=pipeline)
+
+    def _patiently(self, action: Callable[[], Any]) -> Any:
+        return patiently(action, self._gives_up_waiting, self.connection)
 
     def _gives_up_waiting(self) -> bool:
         level = self._flag.level if self._flag else 0
