@@ -82,7 +82,7 @@ def _settlers_turn(store: Store) -> bytes:
     actions = (
         lambda: _rota.Rota(store).has_turn(["todo"]),
         lambda: store.sweep(shared=True),
-        lambda: store.redis.lrange("rq:queue:gpu:intermediate", 0, 99),
+        lambda: store.redis.lrange("rq:queue:gpu:intermediate", 0, -1),
         lambda: store.redis.zrevrangebyscore("rq:canceled:gpu", "+inf", 0, start=0, num=200),
         lambda: store.borrow(["rq:gpu"], 10),
     )
