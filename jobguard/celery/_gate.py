@@ -205,7 +205,10 @@ class Gate:
                 self._broker.give_back(held.message, to_front=False)
 
     def _clear(self, *, pause: bool) -> None:
-        """Give everything back, the newest first, so that the queue keeps its order."""
+        """Give everything back, the newest first, so that the oldest ends up at the front.
+
+        On Redis, a read that was already waiting takes the first one back, which can then overtake the others.
+        """
         was_busy, self._busy = self._busy, True
         try:
             if pause:

@@ -195,6 +195,8 @@ def test_nothing_is_left_pending_of_a_chain_inside_a_chord(sides, ending):
     _, side = sides
     key = new_id()
     following, body = (side.act(acts.echo).set(task_id=new_id()) for _ in range(2))
+    # A worker that is still full would give the members back, and they could change places.
+    side.outcome(side.start(acts.echo, task="plain"))
 
     with doomed(side, ending) as victim:
         victim.link_error(side.task("errback").s(key))
