@@ -7,15 +7,12 @@ Lua script, so two callers that race see each other's work whole or not at all.
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import json
 import logging
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
-from importlib import resources
 from typing import Any
 
 from redis import Redis
@@ -27,12 +24,14 @@ from jobguard._model.settings import Settings
 from jobguard._model.states import Ending
 from jobguard._store import connection, internals, outages, urls
 from jobguard._store.requests import Cancel, Cancelling, Job
+from jobguard._store.scripts import script_for
 from jobguard._store.stored import StepKind, Stored
 
 log = logging.getLogger("jobguard")
 
 PREFIX = "jobguard:v1:"
 _SWEEP_PAGE = 50
+_LARGE_CALL = 128 << 10
 _LARGEST = 10**13  # cjson writes 14 digits
 CONFIRMING = 4.0
 """A little more than the seconds that the store takes to confirm a loss."""
@@ -43,13 +42,6 @@ _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 def new_token() -> str:
     return os.urandom(12).hex()
-
-
-@cache
-def _script() -> tuple[str, str]:
-    files = sorted((resources.files(__package__) / "lua").iterdir(), key=lambda file: file.name)
-    source = "\n".join(file.read_text("utf-8") for file in files if file.name.endswith(".lua"))
-    return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
 
 
 def _for_lua(value: object) -> object:
@@ -128,7 +120,7 @@ class Store:
         The reply is raw. Only the store's own modules call this, and each turns the reply into a type.
         """
         with self.contact, self.for_one_job():
-            return self._run(*self._argv(Call(op, blobs, args)))
+            return self._run(Call(op, blobs, args))
 
     @contextlib.contextmanager
     def for_one_job(self) -> Iterator[None]:
@@ -144,8 +136,7 @@ class Store:
         with outages.reaching(self.redis):
             replies = self._run_together(calls)
             if any(isinstance(reply, NoScriptError) for reply in replies):
-                self._run("check", "{}")  # which loads the script
-                replies = self._run_together(calls)
+                replies = self._run_together(calls, loads=True)
             return [self._rejection(reply) if isinstance(reply, ResponseError) else reply for reply in replies]
 
     def _argv(self, call: Call) -> list[str | bytes]:
@@ -158,22 +149,28 @@ class Store:
         if outages.is_outage(error) or isinstance(error, NoScriptError):
             raise error
         # A server that fails every call is no job's fault, and must not cost a whole backlog.
-        self._run("check", "{}")
+        self._run(Call("check", (), {}))
         detail = outages.detail_of(self.redis, error)
         return outages.StoreRejected(f"Redis at {self.address} can't take this job's record: {detail}.")
 
-    def _run_together(self, calls: Sequence[Call]) -> list[Any]:
+    def _run_together(self, calls: Sequence[Call], *, loads: bool = False) -> list[Any]:
+        """With `loads`, the first call of each transition brings its script along."""
+        unloaded = {call.op for call in calls if loads}
         with self.redis.pipeline(transaction=False) as pipeline:
             for call in calls:
-                pipeline.execute_command("EVALSHA", _script()[1], 0, *self._argv(call))
+                script = script_for(call.op)
+                command = ("EVAL", script.source) if call.op in unloaded else ("EVALSHA", script.digest)
+                pipeline.execute_command(*command, 0, *self._argv(call))
+                unloaded.discard(call.op)
             return list(pipeline.execute(raise_on_error=False))
 
-    def _run(self, *argv: str | bytes) -> Any:
-        source, digest = _script()
-        try:
-            return self.redis.execute_command("EVALSHA", digest, 0, *argv)
-        except NoScriptError:
-            return self.redis.execute_command("EVAL", source, 0, *argv)
+    def _run(self, call: Call) -> Any:
+        script, argv = script_for(call.op), self._argv(call)
+        # A large value would have to be sent twice if Redis lacked the script, which costs more than sending that.
+        if sum(map(len, argv)) < _LARGE_CALL:
+            with contextlib.suppress(NoScriptError):
+                return self.redis.execute_command("EVALSHA", script.digest, 0, *argv)
+        return self.redis.execute_command("EVAL", script.source, 0, *argv)
 
     def _stored(self, op: str, **args: object) -> Stored | None:
         reply = self.call(op, **args)

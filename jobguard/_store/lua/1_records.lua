@@ -1,5 +1,5 @@
--- Keys, and the steps that several transitions share. The files of this folder run as one script, so
--- every transition is atomic and reads one clock, Redis's. docs/storage.md describes each key and field.
+-- Keys, and the steps that several transitions share. scripts.py makes one script for each transition from the files of
+-- this folder, so each is atomic and reads one clock, Redis's. docs/storage.md describes each key and field.
 
 local PREFIX = 'jobguard:v1:'
 local LEASES, EXPIRIES = PREFIX .. 'leases', PREFIX .. 'expiries'
@@ -49,12 +49,14 @@ local SMALL_FIELDS = {
   'shuns_for', 'member_of',
 }
 
-local function load(run)
+-- With `fields`, which start with the id, the job has only those.
+local function load(run, fields)
   if not run then return nil end
-  local values = call('HMGET', run_key(run), unpack(SMALL_FIELDS))
+  fields = fields or SMALL_FIELDS
+  local values = call('HMGET', run_key(run), unpack(fields))
   if not values[1] then return nil end
   local job = {run = run}
-  for i, name in ipairs(SMALL_FIELDS) do job[name] = values[i] or nil end
+  for i, name in ipairs(fields) do job[name] = values[i] or nil end
   job.attempts = tonumber(job.attempts)
   return job
 end
@@ -276,12 +278,14 @@ end
 local function hold(job, phase)
   -- A lease that names no server would get no time to renew after a restart, and a new process may not know it yet.
   local server = args.server or job.token == args.token and job.server or this_server()
-  set(job, {
-    token = args.token, owner = args.owner, phase = phase, beat = exact(now), lost_after = args.lost_after,
-    server = server,
-  })
-  clear(job, 'doubted', 'looked', 'spared_until')
-  call('ZADD', LEASES, exact(now), job.run)
+  local changes = {beat = exact(now)}
+  if job.token ~= args.token or job.owner ~= args.owner or job.phase ~= phase or job.server ~= server then
+    changes.token, changes.owner, changes.phase, changes.server = args.token, args.owner, phase, server
+    changes.lost_after = args.lost_after
+  end
+  set(job, changes)
+  if job.doubted or job.spared_until then clear(job, 'doubted', 'looked', 'spared_until') end
+  call('ZADD', LEASES, job.beat, job.run)
 end
 
 local function let_go(job)

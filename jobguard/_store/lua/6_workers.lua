@@ -187,8 +187,14 @@ local function why_not_held(job)
   return 'taken'
 end
 
+-- Every live job beats each second, so a beat reads only these, and the whole job for what is rare.
+local BEAT_FIELDS = {
+  'id', 'attempts', 'token', 'owner', 'phase', 'server', 'doubted', 'spared_until', 'decided', 'cause', 'cancel',
+  'overrides', 'overrides_at', 'host', 'worker', 'tags', 'ended', 'ttl',
+}
+
 function ops.beat()
-  local job = load(args.run)
+  local job = load(args.run, BEAT_FIELDS)
   save_remembered(job)
   if not job or job.token ~= args.token then return {why_not_held(job)} end
   if args.number and job.phase == 'claimed' then return {'forgotten'} end
@@ -203,10 +209,10 @@ function ops.beat()
     if args.memory then call('HSET', run_key(job.run), 'memory', job.attempts .. ' ' .. args.memory) end
     if args.cause and (not job.cause or cjson.decode(job.cause).message ~= args.cause.message) then
       set(job, {cause = cjson.encode(args.cause)})
-      move(job, 'stopping', args.cause.reason, args.cause.message .. ' Waiting for the job to stop.')
+      move(load(job.run), 'stopping', args.cause.reason, args.cause.message .. ' Waiting for the job to stop.')
     end
   end
-  if call('TTL', run_key(job.run)) < job.ttl / 2 then keep(job) end
+  if call('TTL', run_key(job.run)) < job.ttl / 2 then keep(load(job.run)) end
   local overrides = job.overrides and job.overrides_at .. ' ' .. job.overrides
   return {'held', job.cancel or '', listeners(owner_channel(args.owner)), drain_order(job) or '', overrides or ''}
 end

@@ -104,6 +104,9 @@ local function announce(job)
   end
 end
 
-local answer = ops[ARGV[1]]()
-for _, run in ipairs(changed) do announce(changed[run]) end
-return answer
+-- Every script ends with a call of this.
+local function run_transition(op)
+  local answer = op()
+  for _, run in ipairs(changed) do announce(changed[run]) end
+  return answer
+end
