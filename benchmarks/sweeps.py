@@ -20,6 +20,7 @@ from jobguard._model.logs import HEAD, TAIL, Piece
 from jobguard._model.states import Ending, State
 from jobguard._model.units import format_size
 from jobguard._queues.rq import lookup
+from jobguard._engine import paging
 from jobguard._store import histories, listing, logs, ranking
 from jobguard._store.lease import Lease
 from jobguard._store.listing import Place, Selection
@@ -49,7 +50,7 @@ def _store_full_log(url: str) -> None:
 def _reads(url: str, records: int) -> dict[str, tuple[Action, Action]]:
     client, store, sweep = jobguard.Client(url), Store(url), Selection(tag=TAG)
     _store_full_log(url)
-    middle = client._page(sweep, records // 20, None).end
+    middle = paging.place_of(client._store, client._reader.page(sweep, records // 20, None)[-1])
     one = client.list_jobs(tag=TAG, limit=1)[0].id
 
     def ls(selection: Selection, after: Place | None = None) -> tuple[Action, Action]:
@@ -59,7 +60,7 @@ def _reads(url: str, records: int) -> dict[str, tuple[Action, Action]]:
             if selection.host is None:
                 lookup.waiting(store, selection, PAGE, *([after.at] if after else []))
 
-        return read, lambda: client._page(selection, PAGE, after)
+        return read, lambda: client._reader.page(selection, PAGE, after)
 
     def newest_curves() -> None:
         histories.read(store, [stored.id for stored in listing.select(store, sweep, ROWS)])
@@ -70,7 +71,7 @@ def _reads(url: str, records: int) -> dict[str, tuple[Action, Action]]:
         "a page halfway down the tag": ls(sweep, middle),
         "ls --tag --sort": (
             lambda: ranking.best(store, sweep, "loss", 50, highest=False),
-            lambda: client._ranked(sweep, "loss", 50),
+            lambda: client._reader.ranked(sweep, "loss", 50),
         ),
         "a full log": (lambda: list(logs.read(store, "chatty", 0)), lambda: list(client.logs("chatty"))),
         "a history": (lambda: histories.read(store, [one]), lambda: client.history(one)),
@@ -80,7 +81,7 @@ def _reads(url: str, records: int) -> dict[str, tuple[Action, Action]]:
 
 def _usages(url: str) -> dict[str, tuple[Action, Action]]:
     def case(by: str) -> tuple[Action, Action]:
-        return (whole := partial(jobguard.Client(url)._usage, WEEK, by)), whole
+        return (whole := partial(jobguard.Client(url)._reader.usage, WEEK, by)), whole
 
     return {f"usage --by {by}": case(by) for by in ("name", "tag", "host")}
 

@@ -90,7 +90,7 @@ def check_settling(rig):
             assert [call["state"] for call in rig.lines("on_end") if call["id"] == job_id] == [state], job_id
     assert "bad batch" in rig.failure("failure_before-fail")
     assert {record.id: record.state for record in rig.client.list_jobs()} == {k: v[1] for k, v in JOBS.items()}
-    total = rig.client._usage("1d", "name").total
+    total = rig.client._reader.usage("1d", "name").total
     assert (total.jobs, total.attempts) == (len(JOBS), sum(len(job[3]) for job in JOBS.values()))
 
 

@@ -85,7 +85,7 @@ def _show(client: Client, selection: Selection, matched: int) -> None:
     begun, records = selection.among([State.RUNNING, State.STOPPING]), []
     running = len(listing.live(client._store, replace(selection, states=begun))) if begun else 0
     for states in (begun, selection.among([State.QUEUED])):
-        records += client._page(replace(selection, states=states), _SHOWN, None).records if states else []
+        records += client._reader.page(replace(selection, states=states), _SHOWN, None) if states else []
     records = [record for record in {record.id: record for record in records}.values() if record.state in LIVE][:_SHOWN]
     if records:
         terminal = Terminal(stderr=True)

@@ -37,7 +37,7 @@ def logs(job_id: str, follow: bool, stream: str | None, number: int | None, redi
         _follow(client, job_id, number, stream)
         return
     is_empty = True
-    for passage in client._passages(job_id, number, stream=stream):
+    for passage in client._reader.passages(job_id, number, stream=stream):
         if passage.lines:
             click.echo("\n".join(passage.lines))
             is_empty = False
@@ -51,7 +51,7 @@ def _follow(client: Client, job_id: str, number: int | None, stream: str | None)
     record, last = client.get(job_id), None
     if not record.attempts and not record.state.terminal:
         complain(f"Job {record.id} has not started yet. Waiting for it.")
-    passages = client._passages(
+    passages = client._reader.passages(
         job_id, number, follow=True, stream=stream, on_outage=lambda error: complain(f"{error} Waiting for it.")
     )
     for started, own in itertools.groupby(passages, lambda passage: passage.attempt.number):

@@ -72,8 +72,8 @@ def ls(
 
     def fetch() -> list[JobRecord]:
         if sort is None:
-            return client._page(selection, limit, None).records
-        return client._ranked(selection, sort, limit, highest=descending)
+            return client._reader.page(selection, limit, None)
+        return client._reader.ranked(selection, sort, limit, highest=descending)
 
     records, terminal = fetch(), Terminal()
     filters.note_blindness(client, selection)

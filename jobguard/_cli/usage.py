@@ -35,7 +35,7 @@ def usage(since: str, by: str, limit: int, as_json: bool, redis_url: str | None)
     Example:
       jobguard usage --since 7d --by tag
     """
-    report = Client(redis_url)._usage(checked("--since", since, parse_duration, "7d"), by)
+    report = Client(redis_url)._reader.usage(checked("--since", since, parse_duration, "7d"), by)
     if as_json:
         print_json(report.to_dict())
     elif report.rows:

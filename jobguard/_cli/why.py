@@ -37,7 +37,7 @@ def why(job_id: str, full: bool, number: int | None, as_json: bool, redis_url: s
     """
     client = Client(redis_url)
     record = client.get(job_id)
-    known = client._circumstances(record)
+    known = client._reader.circumstances(record)
     if full_redis := None if record.state.terminal else health.why_full(client._store):
         record = replace(record, unresponsive=False)  # its worker's heartbeats are being refused
     if number and explain.is_past(attempt := attempt_numbered(record, number), record):

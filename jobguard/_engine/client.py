@@ -8,14 +8,12 @@ from __future__ import annotations
 
 import itertools
 import logging
-import math
 import socket
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from jobguard._engine import bulk_cancel, hub, limiting, log_reading, lookup, paging, resuming
+from jobguard._engine import bulk_cancel, hub, limiting, lookup, paging, resuming
 from jobguard._engine.arguments import (
     Duration,
     States,
@@ -23,7 +21,6 @@ from jobguard._engine.arguments import (
     cancel_request,
     checked_host,
     checked_id,
-    checked_limit,
     checked_tag,
     checked_text,
     checked_timeout,
@@ -32,23 +29,18 @@ from jobguard._engine.arguments import (
 )
 from jobguard._engine.events import Events
 from jobguard._engine.listener import Listener
+from jobguard._engine.reader import Reader
 from jobguard._engine.survey import Survey
-from jobguard._job import calls
-from jobguard._model.errors import ConfigError, JobNotFound, StoreUnavailable
+from jobguard._model.errors import ConfigError, StoreUnavailable
 from jobguard._model.log_fields import mention
-from jobguard._model.options import checked, one_of, parse_overrides
+from jobguard._model.options import parse_overrides
 from jobguard._model.records import JobRecord, WorkerRecord
 from jobguard._model.states import State
 from jobguard._model.text import one_line
-from jobguard._model.units import parse_duration
-from jobguard._model.usage import GROUPINGS, Usage
-from jobguard._present.circumstances import Circumstances
-from jobguard._store import fleet, histories, ranking, usage
+from jobguard._store import fleet, histories
 from jobguard._store.changes import Request
-from jobguard._store.listing import Place, Selection
-from jobguard._store.outages import StoreRefused
 from jobguard._store.requests import Cancel, Job
-from jobguard._store.store import CONFIRMING, store_for
+from jobguard._store.store import store_for
 from jobguard._store.stored import Stored
 
 if TYPE_CHECKING:
@@ -65,6 +57,7 @@ class Client:
 
     def __init__(self, url_or_redis: str | redis.Redis | None = None) -> None:
         self._store = store_for(lookup.find_redis() if url_or_redis is None else url_or_redis)
+        self._reader = Reader(self._store)
 
     def __repr__(self) -> str:
         return f"<jobguard.Client {self._store.address}>"
@@ -157,37 +150,12 @@ class Client:
             raise ConfigError(f"Job {record.id} can't be changed now. {record.message}")
         return stored
 
-    def _circumstances(self, record: JobRecord) -> Circumstances:
-        """What the front ends need to know beside the record, to give advice that would work. It only reads."""
-        from jobguard._notify.briefing import circumstances_of  # only now, so that it costs workers nothing
-
-        stored = self._store.read(record.id, review=False)
-        if stored is None or stored.state.terminal != record.state.terminal:  # only RQ knows this run of the id
-            return Circumstances(can_resume=record.state == State.KILLED_BY_USER)
-        known = circumstances_of(self._store, stored)
-        if stored.scope.startswith("rq:") and not any(lookup.holders(stored)):  # RQ is not installed here
-            return replace(known, can_resume=False)
-        if stored.state == State.RUNNING and known.can_limit:
-            attempt = stored.record.attempts[-1]
-            ledger = fleet.ledger_of(self._store, attempt.host or "", stored.now)
-            return replace(known, most_memory=limiting.room_in_ram(stored, attempt, ledger))
-        return known
-
     def get(self, job_id: str) -> JobRecord:
         """The job's record. If its worker has just vanished, confirming that takes up to 3 seconds.
 
         If the job's function has just ended, this waits up to 5 seconds for its hooks and its process's exit.
         """
-        job_id = checked_id(job_id)
-        deadline = time.monotonic() + CONFIRMING
-        stored = self._read(job_id)
-        while stored and (stored.ends_shortly or (stored.confirming and time.monotonic() < deadline)):
-            time.sleep(0.2 if stored.confirming else 0.005)
-            stored = self._read(job_id)
-        record = self._record(job_id, stored)
-        if record is None:
-            raise JobNotFound(f"No job with the id {job_id!r} is known at {self._store.address}.")
-        return Survey(self._store).explained(record, stored)
+        return self._reader.get(job_id)
 
     def wait(self, job_id: str, timeout: Duration | None = None) -> JobRecord:
         """Wait until the job has ended, or raise `TimeoutError`. An unknown id is waited for too.
@@ -201,7 +169,7 @@ class Client:
         while True:
             now = time.monotonic()
             try:
-                stored, record = self._look(job_id)
+                stored, record = self._reader.look(job_id)
             except StoreUnavailable as error:
                 if answered is None or now - answered > _OUTAGE_WHILE_WAITING or now - started >= seconds:
                     raise
@@ -237,54 +205,14 @@ class Client:
         For the next page, give the last record of this one as `after`. Later pages keep the order of the first.
         """
         selection = selection_of(state=state, queue=queue, name=name, since=since, tag=tag, host=host)
-        return self._page(selection, limit, None if after is None else paging.place_of(self._store, after)).records
-
-    def _page(self, selection: Selection, limit: int, after: Place | None) -> paging.Page:
-        limit = checked_limit(limit)
-        self._store.find_lost()
-        return paging.page(self._store, selection, limit, after, self._record)
-
-    def _ranked(self, selection: Selection, name: str, limit: int, *, highest: bool = False) -> list[JobRecord]:
-        """Of all that match, those that last reported the lowest value of `name`. The newest with none follow."""
-        limit, survey = checked_limit(limit), Survey(self._store)
-        self._store.find_lost()
-        best = ranking.best(self._store, selection, name, limit, highest=highest)
-        found = {stored.id: survey.explained(stored.record, stored) for stored in best}
-        for record in self._page(selection, limit, None).records if len(found) < limit else ():
-            found.setdefault(record.id, record)
-        return list(found.values())[:limit]
+        return self._reader.page(selection, limit, None if after is None else paging.place_of(self._store, after))
 
     def logs(self, job_id: str, *, attempt: int | None = None, follow: bool = False) -> Iterator[str]:
         """The lines of an attempt's output, by default the latest, without their line ends.
 
         With `follow` it goes on until the job has ended, through its retries, or else until the given attempt has.
         """
-        return itertools.chain.from_iterable(one.lines for one in self._passages(job_id, attempt, follow=follow))
-
-    def _passages(
-        self,
-        job_id: str,
-        number: int | None,
-        *,
-        follow: bool = False,
-        stream: str | None = None,
-        on_outage: Callable[[StoreUnavailable], object] = lambda error: None,
-    ) -> Iterator[log_reading.Passage]:
-        record = self.get(job_id)
-        log_reading.check_attempt(record, number)
-        first = number or (record.attempts[-1].number if record.attempts else 1)
-        stored = self._read(record.id)
-        # RQ may have the id anew, and the store then still has the run before, which is not the one that was asked for.
-        is_earlier = stored and stored.state.terminal and not (self._record(record.id, stored) or record).state.terminal
-        earlier = stored.run if stored and is_earlier else None
-
-        def look() -> tuple[Stored | None, JobRecord | None]:
-            now, its_record = self._look(record.id)
-            return None if now and now.run == earlier else now, its_record
-
-        if follow:
-            return log_reading.follow(self._store, look, first, number or math.inf, stream, on_outage)
-        return log_reading.read(self._store, stored, first, stream) if stored and not earlier else iter(())
+        return itertools.chain.from_iterable(one.lines for one in self._reader.passages(job_id, attempt, follow=follow))
 
     def history(self, job_id: str) -> dict[str, list[tuple[float, float]]]:
         """The steps and values of each number in the job's progress reports, over all its attempts.
@@ -308,13 +236,7 @@ class Client:
             raise ConfigError("events takes a job_id or a tag, and not both.")
         job_id = checked_id(job_id) if only_ending or job_id is not None else None
         listener = Listener(self._store, job_id, checked_tag(tag), only_ending=only_ending)
-        return listener, hub.join(self._store, self._look, listener)
-
-    def _usage(self, since: Duration, by: str) -> Usage:
-        """Where the time went within `since`, by `name`, `tag` or `host`."""
-        seconds, by = checked("since", since, parse_duration, '"7d"'), checked("by", by, one_of(*GROUPINGS), '"name"')
-        self._store.find_lost()
-        return usage.read(self._store, seconds, by)
+        return listener, hub.join(self._store, self._reader.look, listener)
 
     def list_workers(self) -> list[WorkerRecord]:
         """The guarded workers, by host and name. One that has vanished is `unresponsive` for a while."""
@@ -330,28 +252,3 @@ class Client:
     def undrain(self, host: str) -> None:
         """End a drain or a cordon."""
         fleet.undrain(self._store, checked_host(host))
-
-    def _look(self, job_id: str) -> tuple[Stored | None, JobRecord | None]:
-        stored = self._read(job_id)
-        return stored, self._record(job_id, stored)
-
-    def _read(self, job_id: str) -> Stored | None:
-        try:
-            stored = self._store.read(job_id)
-        except StoreRefused as error:  # a Redis that is full or read-only can still be read
-            log.debug("Reading job %s without looking whether its worker is lost: %s", mention(job_id), error)
-            stored = self._store.read(job_id, review=False)
-        return stored.as_decided() if stored and stored.decided and calls.is_inside(job_id) else stored
-
-    def _record(self, job_id: str, stored: Stored | None) -> JobRecord | None:
-        """While no worker holds the job its queue may know better: it may have dropped it, or have it anew."""
-        if stored is None or not stored.is_held:
-            for queue in lookup.holders(stored):
-                try:
-                    if record := queue.get(self._store, job_id, stored):
-                        return record
-                except StoreRefused as error:
-                    log.debug(
-                        "Job %s is shown as stored, since its record can't be corrected: %s", mention(job_id), error
-                    )
-        return stored.record if stored else None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 from jobguard._engine import lookup
 from jobguard._engine.survey import Survey
@@ -19,19 +18,13 @@ from jobguard._store.stored import Stored
 _PLACE = "_place"  # not a field, so that it is in no comparison and no `to_dict()`
 
 
-class Page(NamedTuple):
-    records: list[JobRecord]
-    end: Place | None
-    """Where the next page begins. None if this one is not full."""
-
-
 def page(
     store: Store,
     selection: Selection,
     limit: int,
     after: Place | None,
     reconciled: Callable[[str, Stored], JobRecord | None],
-) -> Page:
+) -> list[JobRecord]:
     """`reconciled` gives a record once its queue has been asked, which may have dropped the job."""
     survey, found = Survey(store), dict[str, tuple[Place, JobRecord]]()
     start = after = after or Place(math.inf, "", listing.clock(store))
@@ -59,7 +52,7 @@ def page(
     newest = sorted(found.values(), key=lambda one: one[0], reverse=True)[:limit]
     for place, record in newest:
         vars(record)[_PLACE] = place
-    return Page([record for _, record in newest], newest[-1][0] if len(newest) == limit else None)
+    return [record for _, record in newest]
 
 
 def place_of(store: Store, record: object) -> Place:

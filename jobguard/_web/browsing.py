@@ -90,7 +90,7 @@ def _without(section: Section, job_ids: set[str]) -> Section:
 def _section(client: Client, name: str, selection: Selection, rows: int, after: Place | None) -> Section:
     states = selection.among(SECTIONS[name])
     # One more than is shown, so that no link leads to an empty page.
-    records = client._page(replace(selection, states=states), rows + 1, after).records if states else []
+    records = client._reader.page(replace(selection, states=states), rows + 1, after) if states else []
     if len(records) <= rows:
         return Section(name, records, None)
     end = paging.place_of(client._store, records[rows - 1])

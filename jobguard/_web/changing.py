@@ -68,7 +68,7 @@ class Forms:
     def resume(self) -> ResponseReturnValue:
         self._check_writable("Resume the job")
         record = self._client.get(request.args.get("id", ""))
-        known = self._client._circumstances(record)
+        known = self._client._reader.circumstances(record)
         step = advice.for_job(record, known)
         if request.method != "POST":
             if not known.can_resume:

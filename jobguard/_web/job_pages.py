@@ -42,7 +42,7 @@ class JobPages:
         number = request.args.get("attempt", type=int)
         latest = record.attempts[-1] if record.attempts else None
         attempt = next((one for one in record.attempts if one.number == number), latest)
-        known = self._client._circumstances(record)
+        known = self._client._reader.circumstances(record)
         step = advice.for_job(record, known) if attempt is latest and (record.state.terminal or not full) else None
         advised = advice.for_attempt(attempt, record, known) if attempt and explain.is_past(attempt, record) else None
         shown = record if attempt is None or attempt is latest else explain.seen_from(attempt, record)
@@ -70,7 +70,7 @@ class JobPages:
     def log(self) -> str:
         record, attempt = self._attempt()
         number = attempt.number if attempt else None
-        passages = [one for one in self._client._passages(record.id, number) if one.lines]
+        passages = [one for one in self._client._reader.passages(record.id, number) if one.lines]
         return render_template("log.html", record=record, attempt=attempt, passages=passages)
 
     def log_text(self) -> Response:

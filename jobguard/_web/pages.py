@@ -64,7 +64,7 @@ class Pages:
     def usage(self) -> str:
         """It doesn't update itself, since it reads every record of its span."""
         since = request.args.get("since", "").strip() or "7d"
-        usage = self._client._usage(since, request.args.get("by") or "name")
+        usage = self._client._reader.usage(since, request.args.get("by") or "name")
         rows = usage.rows[:_USAGE_ROWS]
         return render_template(
             "usage.html", usage=usage, rows=rows, since=since, words=usage_words, groupings=GROUPINGS

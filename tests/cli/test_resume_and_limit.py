@@ -102,7 +102,7 @@ def test_why_names_no_command_after_the_queues_own_time_limit(make_rig):
     record = rig.wait(rig.submit(jobs.hold, max_runtime="1h", enqueue={"job_timeout": 1}))
     seen = record.attempts[0].evidence
 
-    said = str(advice.for_job(record, rig.client._circumstances(record)))
+    said = str(advice.for_job(record, rig.client._reader.circumstances(record)))
 
     assert (record.state, seen.runtime_limit, seen.queue_runtime_limit) == ("timeout", 3600, 1)
     assert ("own time limit is 1 s" in said, "jobguard resume" in said) == (True, False)

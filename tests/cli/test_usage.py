@@ -44,12 +44,12 @@ def test_only_the_work_after_a_save_is_lost_and_a_share_counts_as_one(record, cl
     oom = {"reason": "limit", "saved": 700, "gpus": [0, 1], "evidence": {"peak_memory": GIB - 9, "memory_limit": GIB}}
     record("a", 1000, (900, 600, "oom", oom), (500, 100, "succeeded", {"gpus": [0], "gpu_share": 0.25, "host": "b"}))
 
-    (row,) = client._usage("1h", "name").rows
+    (row,) = client._reader.usage("1h", "name").rows
 
     assert (row.jobs, row.attempts, row.run_time, row.gpu_time, row.waiting_time) == (1, 2, 700, 700, 200)
     assert [(loss.state, loss.run_time, loss.gpu_time) for loss in row.losses] == [("oom", 100, 200)]
     assert (row.memory.size, row.memory.is_lower_bound, row.memory.suggested_limit) == (GIB, True, 2 * GIB)
-    hosts = client._usage("1h", "host")
+    hosts = client._reader.usage("1h", "host")
     assert ([(row.key, row.run_time) for row in hosts.rows], hosts.total.jobs) == ([("a", 300), ("b", 400)], 1)
 
 
@@ -57,7 +57,7 @@ def test_attempts_are_clipped_to_the_span_and_a_running_one_counts_until_now(rec
     evidence = {"output": '"gpu_memory":{"0":1}', "gpu_memory": {"0": 5, "1": 7}, "peak_gpu_memory": 7}
     record("a", 9000, (8000, 7000, "failed", {}), (6000, None, "running", {"evidence": evidence}))
 
-    total = client._usage(3600, "name").total
+    total = client._reader.usage(3600, "name").total
 
     assert (total.attempts, total.run_time, total.gpu_time, total.lost_time, total.waiting_time) == (
         1,
@@ -74,7 +74,7 @@ def test_a_lone_success_counts_the_same_whether_or_not_the_span_has_all_of_it(re
     evidence = {"peak_memory": GIB, "gpu_memory": {"0": 5}, "peak_gpu_memory": 7}
     record("a", 1000, (900, 600, "succeeded", {"gpus": [0, 1], "evidence": evidence}))
 
-    (row,) = client._usage(span, "host").rows
+    (row,) = client._reader.usage(span, "host").rows
 
     assert (row.key, row.jobs, row.attempts, row.run_time, row.gpu_time, row.lost_time) == ("a", 1, 1, 300, 600, 0)
     assert (row.memory.size, row.gpu_memory.size) == (GIB, 7)
@@ -85,7 +85,7 @@ def test_a_job_did_not_wait_while_it_lay_ended(record, client):
     changes = json.dumps([{"kind": "resume", "options": {}, "at": record.now - 210}])
     record("a", 210, (900, 800, "crashed", {}), (200, 100, "succeeded", {}), resumed_after=1, changes=changes)
 
-    total = client._usage("1h", "name").total
+    total = client._reader.usage("1h", "name").total
 
     assert (total.run_time, total.lost_time, total.waiting_time) == (200, 100, 10)
 
@@ -94,7 +94,7 @@ def test_the_records_of_release_1_count_and_a_lost_worker_ran_until_its_last_hea
     load(server, FIXTURE)
     client.wait("running", PATIENCE)
 
-    total = client._usage("3650d", "name").total
+    total = client._reader.usage("3650d", "name").total
 
     assert (total.jobs, total.attempts, total.memory.is_lower_bound) == (7, 7, True)
     assert 0 < total.lost_time < total.run_time < 5
@@ -108,7 +108,7 @@ def test_each_run_counts_once_however_the_reads_are_cut(record, client, monkeypa
     for number in range(9):
         record(f"live-{number}", 20, (20, None, "running", {}), name=f"task-{number % 3}")
 
-    assert [(row.jobs, row.attempts) for row in client._usage("1h", "name").rows] == [(113, 113)] * 3
+    assert [(row.jobs, row.attempts) for row in client._reader.usage("1h", "name").rows] == [(113, 113)] * 3
 
 
 def test_a_digest_gives_what_its_record_does_and_expires(server, client):
@@ -131,7 +131,7 @@ def test_a_digest_gives_what_its_record_does_and_expires(server, client):
 def test_a_vast_limit_is_a_whole_number(record, client):
     record("job", 20, (20, 10, "succeeded", {"evidence": {"peak_memory": GIB, "memory_limit": 2**50}}))
 
-    limit = client._usage("1h", "name").rows[0].memory.limit
+    limit = client._reader.usage("1h", "name").rows[0].memory.limit
 
     assert type(limit) is int
     assert limit == pytest.approx(2**50)
@@ -144,7 +144,7 @@ def test_real_attempts_are_summed_up_as_their_records_say(make_rig):
     attempts = rig.wait(job_id).attempts
     lost, rest = ((one.ended_at - one.started_at).total_seconds() for one in attempts)
 
-    (row,) = rig.client._usage("1h", "host").rows
+    (row,) = rig.client._reader.usage("1h", "host").rows
 
     assert (row.key, row.jobs, row.attempts, row.memory.limit) == ("gpu node", 1, 2, GIB)
     assert row.memory.size == max(one.evidence.peak_memory for one in attempts)

@@ -72,8 +72,8 @@ def readings(url, moment):
             "history": {job_id: sorted(client.history(job_id).items()) for job_id in records},
             "by_tag": {tag: [record.id for record in client.list_jobs(tag=tag)] for tag in tags},
             "by_host": {host: [record.id for record in client.list_jobs(host=host)] for host in hosts},
-            "ranking": [record.id for record in client._ranked(listing.Selection(), "loss", 100)],
-            "usage": {by: client._usage("1d", by).to_dict() for by in ("name", "tag", "host")},
+            "ranking": [record.id for record in client._reader.ranked(listing.Selection(), "loss", 100)],
+            "usage": {by: client._reader.usage("1d", by).to_dict() for by in ("name", "tag", "host")},
             "workers": workers,
         }
     return json.loads(json.dumps(found))

@@ -36,7 +36,7 @@ def test_every_line_is_kept_and_both_streams_are_text(rig):
 
     assert list(rig.client.logs(many)) == [f"{number} {'x' * 40}" for number in range(5000)]
     assert sorted(rig.client.logs(both)) == ["child \ufffd", "err", "out"]
-    assert [line for one in rig.client._passages(both, None, stream="stderr") for line in one.lines] == ["err"]
+    assert [line for one in rig.client._reader.passages(both, None, stream="stderr") for line in one.lines] == ["err"]
 
 
 def test_a_long_log_keeps_its_start_and_its_end_compressed_and_marks_the_gap(make_rig):
