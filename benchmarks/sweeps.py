@@ -16,11 +16,11 @@ import jobguard
 from benchmarks.jobs import log_lines
 from benchmarks.setting import rigs, show
 from benchmarks.stocking import TAG, Action, command_times, report, stocked, watching
+from jobguard._engine import paging
 from jobguard._model.logs import HEAD, TAIL, Piece
 from jobguard._model.states import Ending, State
 from jobguard._model.units import format_size
 from jobguard._queues.rq import lookup
-from jobguard._engine import paging
 from jobguard._store import histories, listing, logs, ranking
 from jobguard._store.lease import Lease
 from jobguard._store.listing import Place, Selection

@@ -73,7 +73,7 @@ def make_slots(
         lease.run, lease.number, lease.stored = stored.run, stored.attempts, stored
         attempt.take_over(link(attempt.label))
 
-    exit_timeout = max(store.settings.hook_timeout, exiting.PATIENCE)
+    exit_timeout = exiting.time_allowed(store.settings.hook_timeout)
     return Slots(count, role=role, successor=successor, shutdown=shutdown, exit_timeout=exit_timeout)
 
 
@@ -148,7 +148,7 @@ def run(
 def _stand_in(attempt: Attempt, slots: Slots, slot: Slot, terms: Terms, work: Work) -> tuple[bool, Mapping[str, Any]]:
     """In the slot rather than in a settler, since the hooks may need what a worker process sets up."""
     log.debug("Job %s: its process is gone, so another tells the queue.", attempt.label)
-    patience = max(terms.hook_timeout, exiting.PATIENCE)
+    patience = exiting.time_allowed(terms.hook_timeout)
     limits = Limits(grace=patience, on_shutdown="finish")
     terms = replace(terms, limits=limits, deadlines=(), attempt=None, warnings=(), set_up_timeout=patience)
     terms = replace(terms, remembered=attempt.stored.remembered)

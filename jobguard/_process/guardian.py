@@ -189,6 +189,7 @@ class _Guardian:
             self._pass_to_next()
         if not goes_on:
             self.cgroups.clear()
+        report = replace(report, is_last=not goes_on)
         self.line.check(order)
         self._send_report(report)
         if goes_on and forks_ahead and not self.process:
@@ -202,7 +203,7 @@ class _Guardian:
         return bool(self.brief.role and (spawn or self.brief.role.starts_application))
 
     def _watch(self, order: Order, spawn: bool) -> tuple[Report, Watch | None]:
-        brief = self.brief
+        brief, requests = self.brief, list[object]()
         while True:
             was_idle = self.process is not None
             try:
@@ -221,7 +222,7 @@ class _Guardian:
             )
             if self.line.orphaned:  # while the last process was being retired
                 watch.stop_for_workers_death()
-            report = watch.run()
+            report, requests = watch.run(requests), watch.requests
             self.exit_timeout = watch.hook_timeout
             # A process that was killed while it waited, just as the job came, is no fault of the job's.
             if not was_idle or process.page[shared_page.TAKEN] or watch.stopper.cause:
@@ -259,7 +260,10 @@ class _Guardian:
             return None
 
     def _fork_beside(self) -> None:
-        """Sooner still, unless the start-up runs the application's code, which may need what the last process holds."""
+        """Fork the next process while this one runs its last hooks.
+
+        A start-up that runs the application's code has to wait, since it may need what this process still holds.
+        """
         process, role = self.process, self.brief.role
         if process and role and not role.starts_application and not process.is_spawned:
             time.sleep(_WAY_FOR_HOOKS)
@@ -276,8 +280,12 @@ class _Guardian:
             self._drop_process()
 
     def _send_report(self, report: Report) -> None:
-        """A successor keeps no process, and ends the job's booking as it takes the report."""
-        if self.line.orphaned and report.kept and self.is_booked:
+        """A successor keeps no process, so any that is idle goes first.
+
+        As it takes the report it ends the job's booking, and starts processes to settle the job. Those descend from
+        this one, and would be killed with the idle process's tree.
+        """
+        if self.line.orphaned:
             self._retire_process()
         self.line.channel.send(replace(report, kept=False) if self.line.orphaned else report)
 
@@ -289,8 +297,6 @@ class _Guardian:
                 return
             if line.check(order):
                 self._send_report(report)
-            if line.orphaned:
-                self._retire_process()
             if line.orphaned and line.channel.closed:
                 time.sleep(0.01)
 

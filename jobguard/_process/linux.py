@@ -1,4 +1,4 @@
-"""The Linux calls that Python lacks. Each does nothing on a system that lacks them too."""
+"""The Linux calls that Python lacks, and readers of kernel files. The prctl calls do nothing on another system."""
 
 from __future__ import annotations
 

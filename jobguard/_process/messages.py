@@ -153,6 +153,8 @@ class Report:
     """Why the guardian could not fork."""
     written: bool = False
     kept: bool = False
+    is_last: bool = False
+    """The guardian exits now, and must be given no other order."""
     remembered: bytes | None = None
     """All that the job remembers, as JSON. None if this attempt has added nothing."""
     log: Excerpt | None = None

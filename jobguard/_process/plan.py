@@ -34,6 +34,10 @@ class Limits:
     def of(cls, options: Options) -> Limits:
         return cls(**{name: getattr(options, name) for name in cls.__dataclass_fields__})
 
+    @property
+    def lower_memory_limit(self) -> int | None:
+        return min(filter(None, (self.max_memory, self.soft_max_memory)), default=None)
+
 
 @dataclass(frozen=True)
 class Deadline:

@@ -93,18 +93,19 @@ class Supervised(Link):
 
     def __init__(self, guardian: GuardianHandle, order: Order, label: str) -> None:
         super().__init__(guardian.connection, order, label)
-        self.guardian, self._reported = guardian, False
+        self.guardian = guardian
+        self._report: Report | None = None
         self._channel.send(order)
 
     def __enter__(self) -> Supervised:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        is_taken = self._reported and exception[0] is None
-        if is_taken:
+        taken = self._report if exception[0] is None else None
+        if taken:
             self._channel.send(messages.Taken())
         # With the report not taken, the closed line tells the guardian that its worker is gone.
-        if not is_taken or not self.guardian.serves_a_slot:
+        if not taken or taken.is_last:
             self.guardian.close()
 
     def _with_outcome(self, report: Report, *, process_lives: bool) -> Report:
@@ -123,7 +124,7 @@ class Supervised(Link):
         while True:
             gone = self.guardian.is_gone()  # asked first, so that its last words are still read
             if report := self.listen(listener, tick):
-                self._reported = True
+                self._report = report
                 return report
             if gone or self._channel.closed:
                 return self._after_guardian()

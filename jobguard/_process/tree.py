@@ -5,11 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import time
 
 import psutil
 
-from jobguard._job import shared_page
 from jobguard._process import inspection, linux
 
 TRACKERS_TIME = 3.0
@@ -59,7 +57,7 @@ class Tree:
         for pid in pids:
             with contextlib.suppress(psutil.Error):
                 self._remembered.add(psutil.Process(pid))
-        self._remembered = set(filter(_alive, self._remembered))
+        self._remembered = set(filter(is_running, self._remembered))
         return [process.pid for process in self._remembered]
 
     def signal(self, signum: int) -> None:
@@ -95,39 +93,9 @@ class Tree:
         return self.cpu_time + sum(map(inspection.cpu_time, pids))
 
 
-def _alive(process: psutil.Process) -> bool:
+def is_running(process: psutil.Process) -> bool:
+    """As `is_alive`, but another process that has got the same id doesn't count."""
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
-
-
-def kill_strays(token: str, session: int) -> None:
-    """End the processes of a job whose guardian has been killed, and which are now nobody's descendants.
-
-    They are known by the guardian's session, by the job's page in their memory, or by its address in
-    their environment. `session` must not have been reaped yet, so that its id can't have been reused.
-    """
-    began = time.monotonic()
-    strays: set[psutil.Process] = set()
-    while (waited := time.monotonic() - began) < 10:
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error, OSError):
-                if process.pid != os.getpid() and _belongs(process, token, session):
-                    strays.update([process, *process.children(recursive=True)])
-        strays = set(filter(_alive, strays))
-        if not strays:
-            return
-        for process in strays:
-            with contextlib.suppress(psutil.Error):
-                if waited > TRACKERS_TIME or not is_tracker(process.pid):
-                    process.send_signal(signal.SIGKILL)
-        time.sleep(0.01)
-
-
-def _belongs(process: psutil.Process, token: str, session: int) -> bool:
-    return (
-        os.getsid(process.pid) == session
-        or process.environ().get(shared_page.VARIABLE, "").startswith(f"{token}:")
-        or f"jobguard-{token}" in linux.read(f"/proc/{process.pid}/maps")
-    )

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from tests.cli.support import HOLD, is_one_line, python, unshared
+from tests.support.nvml import StandIn
 from tests.support.waiting import is_alive, until
 
 COOPERATIVE = """
@@ -140,6 +141,16 @@ def test_ctrl_z_suspends_the_command_and_a_second_ctrl_c_kills_it(alone):
 
 def test_a_reader_that_goes_away_ends_the_command(alone):
     result = alone("run", "--max-runtime", "50", "yes", prefix=["bash", "-o", "pipefail", "-c", '"$@" | head -1', "-"])
+
+    assert (result.returncode, result.stdout, result.stderr) == (141, "y\n", "")
+
+
+def test_it_does_so_while_the_gpus_are_being_watched_too(alone):
+    once_watched = 'until grep -qs jobguard-nvml $(sed "s|[0-9][0-9]*|/proc/&/comm|g" /proc/$PPID/task/*/children)'
+    command = "sh", "-c", f"{once_watched}; do sleep 0.05; done; exec yes"
+    prefix = ["bash", "-o", "pipefail", "-c", '"$@" | head -1', "-"]
+
+    result = alone("run", "--max-runtime", "30", *command, prefix=prefix, **StandIn(alone.folder).env)
 
     assert (result.returncode, result.stdout, result.stderr) == (141, "y\n", "")
 

@@ -4,7 +4,7 @@ import importlib.util
 import shutil
 from pathlib import Path
 
-from tests.process.apps import helpers
+from tests.process.apps import acts, helpers
 from tests.support.waiting import until
 from tests.training.driving import needs
 
@@ -18,6 +18,10 @@ def test_helpers_can_import_a_task_module_that_celery_found_in_the_current_folde
 
         assert record.state == "succeeded", f"{task}: {record.message}\n{record.output}"
         assert rig.result(record.id) == [-1, -2]
+
+
+def test_a_command_that_only_names_the_workers_script_is_not_taken_for_a_second_worker(rig):
+    assert " worker " in rig.answer(acts.quote_the_workers_command)
 
 
 @needs("torch", "lightning")

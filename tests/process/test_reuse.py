@@ -67,8 +67,9 @@ def test_what_a_job_has_loaded_stays_loaded_after_a_return_or_an_exception(rig):
         ("crashed", [jobs.segfault], {}),
         ("failed", [jobs.call_exit, 0], {}),
         ("failed", [acts.fail_on_the_device], {}),
+        ("failed", [acts.fail_on_the_device, "cudaErrorIllegalAddress: an illegal memory access"], {}),
     ],
-    ids=["cancel", "timeout", "oom", "crash", "sys.exit", "CUDA error"],
+    ids=["cancel", "timeout", "oom", "crash", "sys.exit", "CUDA error", "CuPy error"],
 )
 def test_any_other_ending_discards_the_process(rig, state, call, limits):
     kept = next_pid(rig, **KEPT, **limits)
@@ -210,6 +211,25 @@ def test_killing_an_idle_process_costs_no_job(rig, victim):
     until(lambda: not any(is_alive(process.pid) for process in doomed), "the kill to take effect")
 
     assert len(rig.succeed(**options).attempts) == 1
+
+
+def test_a_cancel_outlasts_an_idle_process_that_dies_as_the_job_comes(own_worker):
+    rig = own_worker("rq", "--verbose")
+    first = rig.event(rig.succeed(**KEPT).id, "body")
+    kept, guardian = psutil.Process(first["pid"]), psutil.Process(first["parent"])
+    kept.suspend()
+    job_id = rig.start(acts.hold, **KEPT)
+    rig.reached(job_id, lambda record: record.attempts and record.attempts[0].evidence.memory_curve)
+
+    guardian.suspend()
+    until(lambda: guardian.status() == psutil.STATUS_STOPPED, "the guardian to stop")
+    kept.kill()
+    until(lambda: not is_alive(kept.pid), "the kill to take effect")
+    rig.client.cancel(job_id)
+    rig.worker.logged("asking it to stop")
+    guardian.resume()
+
+    assert rig.wait(job_id).state == "killed-by-user"
 
 
 @pytest.mark.core

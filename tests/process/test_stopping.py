@@ -49,6 +49,26 @@ def test_an_rq_jobs_command_has_the_grace_to_save_too(rig):
     assert stop_commands(rig, ["run"]) == {"run": ["killed-by-user", "told", "saved"]}
 
 
+def test_a_stop_that_comes_as_a_command_is_being_started_raises_stop_requested(rig):
+    for _ in range(3):
+        job_id = rig.start_ready(acts.run_short_commands)
+        rig.client.cancel(job_id)
+
+        assert rig.wait(job_id).stack.splitlines()[-1].startswith("jobguard.StopRequested")
+
+
+def test_a_guardian_that_has_given_up_on_a_process_is_given_no_more_work(own_worker):
+    rig = own_worker("rq", "-c", "tests.process.apps.unkillable")
+    job_id = rig.start_ready(acts.hang_until_killed)
+    following = rig.start(acts.nothing)
+
+    rig.client.cancel(job_id, grace=0)
+
+    assert rig.wait(following).state == "succeeded"
+    (warning,) = rig.client.get(job_id).warnings
+    assert "could not be killed" in warning
+
+
 def test_a_revoke_with_sigusr1_raises_the_soft_time_limit_in_the_task(rig):
     job_id = rig.start_ready(acts.name_the_interruption)
     inspect = rig.app.control.inspect(limit=1)

@@ -1,5 +1,8 @@
 """Between a job's function and its record's end, the queue knows the ending and the job's processes still live."""
 
+import signal
+
+import psutil
 import pytest
 import rq
 
@@ -94,6 +97,22 @@ def test_an_rq_failure_callback_that_crashes_is_not_called_again(own_worker, is_
     assert rig.settled(job_id) == "failed"
     assert rig.called(job_id).count("on_failure") == 1
     assert "hooks" in " ".join(rig.wait(job_id).warnings)
+
+
+@pytest.mark.parametrize("jobs_per_process", [1, 2])
+def test_the_on_end_of_a_job_whose_worker_dies_meanwhile_is_not_disturbed(own_worker, jobs_per_process):
+    rig = own_worker("rq", JOBGUARD_ON_END=path_of(acts.outlast_a_second))
+    job_id = rig.start(acts.nothing, hooks={"on_success": WAITS}, max_jobs_per_process=jobs_per_process)
+    rig.noted(f"{job_id}-hook")
+    guardian = psutil.Process(rig.event(job_id, "body")["parent"])
+    until(lambda: jobs_per_process > 1 or len(guardian.children()) > 1, "the next process to be forked")
+
+    rig.worker.signal(signal.SIGKILL)
+    rig.worker.wait()
+    rig.release(f"{job_id}-hook")
+
+    hook = rig.reached(job_id, lambda record: record.hook and record.hook.tries).hook
+    assert (hook.status, hook.tries) == ("done", 1)
 
 
 def test_a_hook_is_cut_off_though_redis_refuses_our_subscription(own_worker, server):

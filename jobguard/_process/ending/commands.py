@@ -52,8 +52,8 @@ def _awaited(frame: FrameType | None) -> Iterator[subprocess.Popen[Any]]:
     innermost = True
     while frame and (innermost or _is_library(frame)):
         for value in frame.f_locals.values():
-            # By its type, since isinstance would run the code of a lazy proxy.
-            if issubclass(type(value), subprocess.Popen) and hasattr(value, "returncode"):
+            # By its type, since isinstance would run the code of a lazy proxy. One that is being made has no pid yet.
+            if issubclass(type(value), subprocess.Popen) and getattr(value, "pid", None):
                 reads = value.stdout or value.stderr or "poll" in frame.f_code.co_names
                 if reads or _is_library(frame):
                     yield value

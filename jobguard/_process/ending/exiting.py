@@ -35,6 +35,11 @@ class _OutOfPatience(BaseException):
     pass
 
 
+def time_allowed(hook_timeout: float) -> float:
+    """For the hooks and the exit together. It is never less than the exit itself may wait."""
+    return max(hook_timeout, PATIENCE)
+
+
 def forget_inherited_handlers() -> None:
     """Call it just after the fork. The worker's exit handlers would remove its temporary folders, say."""
     atexit._clear()

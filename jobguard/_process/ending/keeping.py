@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from jobguard._model.states import State
 from jobguard._process import inspection
+from jobguard._process.ending.faults import is_gpu_fault
 from jobguard._process.messages import Report
 from jobguard._process.plan import Limits
 from jobguard._process.starting.job_process import JobProcess
@@ -21,12 +22,11 @@ def is_fit_to_keep(
     if not ended.own or ended.ending.state not in (State.SUCCEEDED, State.FAILED):
         return False
     # After a failed assertion or a bad access on the device, every CUDA call of that process fails.
-    if "CUDA error" in (ended.error or ""):
+    if is_gpu_fault(ended.error):
         return False
     if not 0 < process.jobs < (limits.max_jobs_per_process or math.inf):
         return False
-    limit = min(filter(None, (limits.max_memory, limits.soft_max_memory)), default=math.inf)
-    if process.end_job() > limit * _NEAR_THE_LIMIT:
+    if process.end_job() > (limits.lower_memory_limit or math.inf) * _NEAR_THE_LIMIT:
         return False
     # They have to end with the job, and a process that had lost its helpers would fail the next one.
     if left := busy_thread or next(map(inspection.describe, process.left_running()), None):

@@ -173,10 +173,10 @@ def write_result(file: int, work: Work, result: Result, summary: Summary) -> Sum
         try:
             if summary.kind == Kind.RETURNED:
                 _dump_value(work, value, stream)
-            elif error and summary.kind == Kind.RAISED:
+            elif error is not None and summary.kind == Kind.RAISED:
                 stream.write(_pickled_error(as_exception(error)))
         except Exception as refusal:
-            what = f"raised {describe(error)}, which" if error else f"returned a {type(value).__name__} that"
+            what = f"returned a {type(value).__name__} that" if error is None else f"raised {describe(error)}, which"
             text = f"{what} can't be sent to the worker ({describe(refusal)})"
             return replace(summary, kind=Kind.BAD_RESULT, text=text)
     return summary

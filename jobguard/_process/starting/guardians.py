@@ -16,6 +16,7 @@ from jobguard._job import shared_page
 from jobguard._process import channel, guardian, linux, tree
 from jobguard._process.channel import Channel
 from jobguard._process.ending import verdict
+from jobguard._process.ending.strays import kill_strays
 from jobguard._process.guardian import Brief, Connection
 from jobguard._process.messages import Order
 from jobguard._process.starting import forking, holdings
@@ -102,7 +103,7 @@ class GuardianHandle:
         """End what a guardian that died has left. Returns what happened to it, in words."""
         if tree.is_alive(self.pid):
             tree.send(self.pid, signal.SIGKILL)
-        tree.kill_strays(self.connection.token, session=self.pid)
+        kill_strays(self.connection.token, session=self.pid)
         cgroup.clear_after(container.locate(), self.pid)
         self._is_reaped = True
         try:

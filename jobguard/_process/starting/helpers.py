@@ -75,5 +75,8 @@ def _is_command_line(argv: list[str], command: list[str]) -> bool:
     head = command[: len(command) - len(argv) + 1]
     if not argv or len(command) < len(argv) or command[len(head) :] != argv[1:]:
         return False
+    # Any other program may only be reading the script.
+    if head[:-1] and not any(word == sys.executable or "python" in os.path.basename(word) for word in head[:-1]):
+        return False
     module = getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", None)
     return head[-2:] == ["-m", module] or os.path.abspath(head[-1]) == os.path.abspath(argv[0])

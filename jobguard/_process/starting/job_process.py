@@ -120,7 +120,7 @@ class JobProcess:
             poller.register(descriptor, select.POLLIN)
 
     def disown(self) -> None:
-        """In the process that is forked next."""
+        """In any other fork of the guardian."""
         self.output.disown()
         self.tethers.disown()
         self.scratch.disown()
@@ -128,7 +128,7 @@ class JobProcess:
         os.close(self._stack)
 
     def close(self) -> None:
-        self.tree.kill()  # there is something to kill only if the guardian has failed
+        self.tree.kill()  # every descendant of the guardian but its helpers, of which there is usually none
         self.tethers.hold(())
         self.scratch.remove()
         self.footprint.close()

@@ -75,7 +75,7 @@ class Process:
 
 
 def hear(channel: Channel) -> object:
-    """The guardian's next message. If the guardian is gone, so is all that the job's end could be recorded by."""
+    """The guardian's next message. If the guardian is gone this exits, since nobody could record the job's result."""
     while (message := channel.receive_one(60)) is None:
         if channel.closed:
             os._exit(70)

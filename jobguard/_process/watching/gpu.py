@@ -66,11 +66,12 @@ def _latest(channel: Channel, timeout: float = 0) -> list[dict[str, Any]]:
 class GpuWatch:
     """Runs in the guardian. `use` is by device, and `faults` says why it may be incomplete."""
 
-    def __init__(self, job: Tree, page: mmap.mmap) -> None:
+    def __init__(self, job: Tree, page: mmap.mmap, *, in_fork: Callable[[], None]) -> None:
+        """`in_fork` closes the reader's copies of the job's pipes, which would keep those open."""
         self.use: dict[str, int] = {}
         self.faults: list[str] = []
         self.channel: Channel | None = None
-        self._tree, self._page = job, page
+        self._tree, self._page, self._in_fork = job, page, in_fork
         self._probe: int | None = None
         self._relaxed = False
         self._heard = self._polled = time.monotonic()
@@ -97,6 +98,7 @@ class GpuWatch:
         if pid == 0:
             try:
                 ours.close()
+                self._in_fork()
                 linux.die_with_parent()
                 linux.set_name("jobguard-nvml")
                 gpu_probe.serve(theirs, guardian)

@@ -84,7 +84,7 @@ class MemoryWatch:
     def set_limits(self, limits: Limits, *, is_answered: bool = False) -> None:
         """`is_answered` says that the job's process waits for an `Answer`."""
         self.limits = limits
-        if threshold := min(filter(None, (limits.max_memory, limits.soft_max_memory)), default=None):
+        if threshold := limits.lower_memory_limit:
             room = threshold - (self._already_held or 0)
             self.next_sample = min(self.next_sample, time.monotonic() + max(_SHORTEST, room / _FASTEST_GROWTH))
         if limits.max_memory:
@@ -124,7 +124,7 @@ class MemoryWatch:
         if age > _CGROUP_AGE:
             self._join_cgroup()
         soft = None if self._soft_passed else limits.soft_max_memory
-        threshold = min(filter(None, (soft, limits.max_memory)), default=None)
+        threshold = limits.lower_memory_limit if soft else limits.max_memory
         began = time.thread_time()
         pids = self._tree.pids()
         cost = (time.thread_time() - began) * 2  # the cheap counters cost about what the walk does

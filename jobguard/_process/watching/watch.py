@@ -11,7 +11,7 @@ import os
 import select
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from enum import Enum, auto
 
@@ -72,9 +72,11 @@ class Watch:
         self.order, self.terms, self.limits = order, order.terms, order.terms.limits
         self.process, self.tree, self.page, self.line = process, process.tree, process.page, line
         self.shutdown, self.wakeup, self.on_last_hooks = shutdown, wakeup, on_last_hooks
-        self.hook_timeout = max(self.terms.hook_timeout, exiting.PATIENCE)
+        self.hook_timeout = exiting.time_allowed(self.terms.hook_timeout)
         self.phase, self.new_limits = Phase.SET_UP, messages.NewLimits(order.number, 0, {})
         self.declaration: messages.News | None = None
+        self.requests: list[object] = []
+        """The stops and new limits that the worker has sent. It sends each only once."""
         self.ended: Report | None = None
         self.told: Proceed | None = None
         self.gpu: GpuWatch | None = None
@@ -98,8 +100,11 @@ class Watch:
             self._begin(None, is_answered=False)
             process.channel.send(take)
 
-    def run(self) -> Report:
+    def run(self, requests: Sequence[object]) -> Report:
+        """`requests` are those of an earlier watch over this order, whose process died before it took the job."""
         try:
+            for request in requests:
+                self._obey(request)
             while not self._turn():
                 self._sleep()
             kept = self.phase == Phase.KEPT
@@ -170,8 +175,7 @@ class Watch:
         if sampled := self.memory.sampled_pids:
             self.process.tethers.hold(sampled - {self.tree.root})
         for message in self.line.channel.receive():
-            if self.tree.status is None:
-                self._obey(message)
+            self._obey(message)
         if self.tree.status is None:
             self._check_signals()
             self._check_worker()
@@ -201,6 +205,10 @@ class Watch:
 
     def _obey(self, message: object) -> None:
         """A message from the worker."""
+        if isinstance(message, messages.Stop | messages.NewLimits):
+            self.requests.append(message)
+        if self.tree.status is not None:
+            return
         if isinstance(message, messages.Stop) and message.order == self.order.number:
             grace = self.limits.grace if message.grace is None else message.grace
             # Until the function begins there is no handler for any other signal.
@@ -214,7 +222,8 @@ class Watch:
         elif isinstance(message, Answer) and self.phase == Phase.FUNCTION:
             self._apply(message.limits, is_answered=True)
             self._show_time()
-            if message.withdrawn:  # only a successor would record this attempt's ending
+            # The worker ignores a withdrawn attempt's report. If it dies first, its successor records this cause.
+            if message.withdrawn:
                 self.stopper.cause = self.stopper.cause or WORKER_DIED
                 self.stopper.allow(self.hook_timeout)
             self.process.channel.send(replace(message, cgroup_door=self.process.footprint.door))
@@ -373,7 +382,7 @@ class Watch:
     def _check_gpu(self, now: float) -> None:
         limit = self.limits.max_gpu_memory
         if self.gpu is None and (limit or now - self.time.started > _GPU_AGE):
-            self.gpu = GpuWatch(self.tree, self.page)
+            self.gpu = GpuWatch(self.tree, self.page, in_fork=self.process.disown)
         if self.gpu is None:
             return
         is_far = not limit or (not self.gpu.faults and max(self.gpu.use.values(), default=0) <= limit / 2)

@@ -225,8 +225,8 @@ def outlast_the_soft_time_limit():
         return "gave up"
 
 
-def fail_on_the_device():
-    raise RuntimeError("CUDA error: device-side assert triggered")
+def fail_on_the_device(text="CUDA error: device-side assert triggered"):
+    raise RuntimeError(text)
 
 
 def leave_a_child(then_hold, mebibytes=0):
@@ -258,3 +258,19 @@ def refuse_one_fork():
         raise BlockingIOError(11, "Resource temporarily unavailable")
 
     os.fork = refuse
+
+
+def run_short_commands():
+    """Much of this time is spent in making a `Popen`, which has no pid yet."""
+    ready()
+    for _ in range(20_000):
+        subprocess.run(["true"], env=dict.fromkeys(map(str, range(5000)), ""))
+
+
+def quote_the_workers_command():
+    return subprocess.run(["echo", *sys.argv], capture_output=True, text=True).stdout
+
+
+def outlast_a_second(record):
+    """An `on_end`. That is longer than a guardian takes to clear up."""
+    time.sleep(1)
