@@ -50,11 +50,11 @@ def test_an_rq_jobs_command_has_the_grace_to_save_too(rig):
 
 
 def test_a_stop_that_comes_as_a_command_is_being_started_raises_stop_requested(rig):
-    for _ in range(3):
-        job_id = rig.start_ready(acts.run_short_commands)
-        rig.client.cancel(job_id)
+    job_id = rig.start_ready(acts.hold_while_starting_a_command)
 
-        assert rig.wait(job_id).stack.splitlines()[-1].startswith("jobguard.StopRequested")
+    rig.client.cancel(job_id)
+
+    assert rig.wait(job_id).stack.splitlines()[-1].startswith("jobguard.StopRequested")
 
 
 def test_a_guardian_that_has_given_up_on_a_process_is_given_no_more_work(own_worker):

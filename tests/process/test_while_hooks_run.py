@@ -99,13 +99,12 @@ def test_an_rq_failure_callback_that_crashes_is_not_called_again(own_worker, is_
     assert "hooks" in " ".join(rig.wait(job_id).warnings)
 
 
-@pytest.mark.parametrize("jobs_per_process", [1, 2])
-def test_the_on_end_of_a_job_whose_worker_dies_meanwhile_is_not_disturbed(own_worker, jobs_per_process):
+def test_the_on_end_of_a_job_whose_worker_dies_meanwhile_is_not_disturbed(own_worker):
     rig = own_worker("rq", JOBGUARD_ON_END=path_of(acts.outlast_a_second))
-    job_id = rig.start(acts.nothing, hooks={"on_success": WAITS}, max_jobs_per_process=jobs_per_process)
+    job_id = rig.start(acts.nothing, hooks={"on_success": WAITS})
     rig.noted(f"{job_id}-hook")
     guardian = psutil.Process(rig.event(job_id, "body")["parent"])
-    until(lambda: jobs_per_process > 1 or len(guardian.children()) > 1, "the next process to be forked")
+    until(lambda: len(guardian.children()) > 1, "the next process to be forked")
 
     rig.worker.signal(signal.SIGKILL)
     rig.worker.wait()

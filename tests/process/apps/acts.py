@@ -260,11 +260,13 @@ def refuse_one_fork():
     os.fork = refuse
 
 
-def run_short_commands():
-    """Much of this time is spent in making a `Popen`, which has no pid yet."""
-    ready()
-    for _ in range(20_000):
-        subprocess.run(["true"], env=dict.fromkeys(map(str, range(5000)), ""))
+class _HeldEnvironment(dict):
+    def items(self):
+        hold()
+
+
+def hold_while_starting_a_command():
+    subprocess.run(["true"], env=_HeldEnvironment())
 
 
 def quote_the_workers_command():

@@ -1,6 +1,20 @@
-"""Import it in a worker, and a guardian gives up at once on a job that it has to kill, as on one stuck in a driver."""
+"""Import it in a worker, and a guardian gives up at once on a job that it has to kill, as on one stuck in a driver.
 
+It is then slow to exit, as a large process is.
+"""
+
+import time
+
+from jobguard._process import guardian
 from jobguard._process.ending import stopping
-from tests.process.apps.rq_app import *  # noqa: F403  (it takes that module's place as the worker's settings)
+
+_serve = guardian._Guardian.serve
+
+
+def _serve_and_linger(self):
+    _serve(self)
+    time.sleep(1)
+
 
 stopping._UNKILLABLE = -1
+guardian._Guardian.serve = _serve_and_linger
