@@ -139,7 +139,8 @@ def _fill(url: str, records: int, filled: Event) -> None:
     endings = chance.choices(list(ENDINGS), list(ENDINGS.values()), k=records - RUNNING - QUEUED - len(originals))
     tagged = set(chance.sample(range(len(endings)), records // 10))
     copies = [copy_of(ending, tagged=number in tagged) for number, ending in enumerate(endings)]
-    sources = (resources.files("jobguard._store") / "lua" / name for name in ("0_digest.lua", "1_records.lua"))
+    names = "0_digest.lua", "1_records.lua", "2_endings.lua"
+    sources = (resources.files("jobguard._store") / "lua" / name for name in names)
     copy = store.redis.register_script("".join(source.read_text() for source in sources) + _COPY)
     for first in range(0, len(copies), 100):
         copy(args=["", json.dumps(copies[first : first + 100]), history])

@@ -34,7 +34,7 @@ def _forked_programs():
 @pytest.fixture
 def patient_wait(monkeypatch):
     """`wait` gives a worker only a moment to write the queue's own record, and a busy one may need more."""
-    monkeypatch.setattr("jobguard._engine.client._WRITING", PATIENCE)
+    monkeypatch.setattr("jobguard._engine.client.WRITING", PATIENCE)
 
 
 @pytest.fixture

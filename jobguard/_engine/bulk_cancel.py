@@ -24,7 +24,7 @@ from jobguard._store.stored import Stored
 log = logging.getLogger("jobguard")
 
 _BATCH = 200
-_MOST_PASSES = 5  # or this would not end for as long as someone sends such jobs
+_MOST_PASSES = 5  # a cap, since a sender that keeps adding matches would keep a bulk cancel going
 
 
 class Known(Enum):

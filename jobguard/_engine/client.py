@@ -39,17 +39,15 @@ from jobguard._model.states import State
 from jobguard._model.text import one_line
 from jobguard._store import fleet, histories
 from jobguard._store.changes import Request
+from jobguard._store.outages import LONGEST_FOR_READERS
 from jobguard._store.requests import Cancel, Job
 from jobguard._store.store import store_for
-from jobguard._store.stored import Stored
+from jobguard._store.stored import WRITING, Stored
 
 if TYPE_CHECKING:
     import redis
 
 log = logging.getLogger("jobguard")
-
-_WRITING = 2.0  # how long `wait` gives a worker to write the queue's own record after the ending
-_OUTAGE_WHILE_WAITING = 300.0
 
 
 class Client:
@@ -171,7 +169,7 @@ class Client:
             try:
                 stored, record = self._reader.look(job_id)
             except StoreUnavailable as error:
-                if answered is None or now - answered > _OUTAGE_WHILE_WAITING or now - started >= seconds:
+                if answered is None or now - answered > LONGEST_FOR_READERS or now - started >= seconds:
                     raise
                 log.debug("Still waiting for job %s, through an outage: %s", mention(job_id), error)
             else:
@@ -179,7 +177,7 @@ class Client:
                 if record and record.state.terminal:
                     # Callers often read the queue's own record next, so its worker gets a moment to write it.
                     ended = ended or now
-                    late = now - ended > _WRITING or now - started >= seconds
+                    late = now - ended > WRITING or now - started >= seconds
                     if late or not (stored and stored.being_written):
                         return record
                 elif now - started >= seconds:

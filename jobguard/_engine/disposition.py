@@ -1,7 +1,8 @@
 """The one place that decides what follows an ending: whether the job runs again, and what its queue is told.
 
-Everything here is a pure function. Redis's scripts only apply its answers, with two exceptions that no Python is at
-hand for. For a lost worker they read the table that `policy_for` made, and they drop a retry that a cancel overtakes.
+Everything here is a pure function. Redis's scripts apply its answers, and decide only where no Python is at hand.
+For a lost worker, or a pool process that died before the job, they read the table that `policy_for` made. They drop a
+retry that a cancel overtakes, and the delay of a lost job that has remembered something.
 """
 
 from __future__ import annotations

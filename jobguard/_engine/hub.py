@@ -20,9 +20,9 @@ from jobguard._model.errors import StoreUnavailable
 from jobguard._model.records import JobRecord
 from jobguard._store import feed, listing
 from jobguard._store.feed import Feed
-from jobguard._store.outages import StoreRefused
+from jobguard._store.outages import LONGEST_FOR_READERS, StoreRefused
 from jobguard._store.store import Store
-from jobguard._store.stored import Stored
+from jobguard._store.stored import WRITING, Stored
 
 log = logging.getLogger("jobguard")
 
@@ -32,8 +32,6 @@ Look = Callable[[str], tuple[Stored | None, JobRecord | None]]
 _CATCH_UP = 2.0
 _LOOKS_A_SECOND = 100  # over all listeners, since only a look finds a job that its queue has dropped
 _LOOKS_AT_ONCE = 50
-_WRITING = 2.0  # how long a worker gets to write the queue's own record, which callers often read next
-_LONGEST_OUTAGE = 300.0
 
 _lock = threading.Lock()
 _hubs: dict[Store, Hub] = {}
@@ -92,7 +90,7 @@ class Hub:
         log.debug("Still listening, through an outage: %s", error)
         for listener in self._listeners:
             listener.outage, listener.is_listening = error, False
-            if not listener.is_answered or time.monotonic() - self._answered_at > _LONGEST_OUTAGE:
+            if not listener.is_answered or time.monotonic() - self._answered_at > LONGEST_FOR_READERS:
                 listener.fail(error)
         time.sleep(0.25)
 
@@ -123,7 +121,7 @@ class Hub:
                 listener.wake()
 
     def _tell(self, listener: Listener, record: JobRecord, stored: Stored | None) -> None:
-        if listener.job_id and stored and stored.being_written and stored.now - (stored.ended_at or 0) < _WRITING:
+        if listener.job_id and stored and stored.being_written and stored.now - (stored.ended_at or 0) < WRITING:
             listener.look_at = time.monotonic() + 0.01
         else:
             listener.hear(record, stored)

@@ -13,13 +13,13 @@ from jobguard._model.records import Attempt, JobRecord
 from jobguard._model.text import printable
 from jobguard._model.units import format_size
 from jobguard._store import logs
+from jobguard._store.outages import LONGEST_FOR_READERS
 from jobguard._store.store import Store
 from jobguard._store.stored import Stored
 
 log = logging.getLogger("jobguard")
 
 _POLL = 0.25
-_LONGEST_OUTAGE = 300.0
 _RESTORING = 15.0  # seconds in which a live job's worker gives its record back to a Redis that has lost it
 _MARKS = b"".join(MARKS.values())
 
@@ -110,7 +110,7 @@ def follow(
                     if attempt.state.terminal:
                         cursor, first = _Cursor(stream), attempt.number + 1
         except StoreUnavailable as error:
-            if time.monotonic() - answered_at > _LONGEST_OUTAGE:
+            if time.monotonic() - answered_at > LONGEST_FOR_READERS:
                 raise
             log.debug("Still following a log, through an outage: %s", error)
             if not is_away:

@@ -73,7 +73,7 @@ class Lookup(Protocol):
         """The ids of those that have ended, and that `waiting` gives since they have been enqueued again."""
 
     def unrecorded(self, store: Store, selection: Selection) -> list[str]:
-        """The ids of them all, with those that a worker has just taken."""
+        """The ids of all the waiting jobs that have no record, including those that a worker has just taken."""
 
     def cancel_together(self, store: Store, job_ids: list[str], cancel: Cancel) -> dict[str, Stored]: ...
 

@@ -15,8 +15,8 @@ from dataclasses import dataclass, replace
 from jobguard._model.placing import WHOLE, Booking, Gpu, Ledger, Machine, Needs, Reservation, Spot, Waiter
 
 # Reserving leaves devices idle, so it waits for a job to be overtaken. A count suits jobs of seconds and of days alike.
-# Once is enough for a job that needs half a host, which chance would hardly ever leave free. Lua keeps as many places.
-OVERTAKINGS = 32
+# Once is enough for a job that needs half a host, which chance would hardly ever leave free.
+OVERTAKINGS = 32  # it has to equal KEPT_PLACES in 3_ledger.lua
 _ROUNDING = 1e-6  # the store rounds a shortfall, and two equal hosts must not take a job from each other
 _BYSTANDERS = 200  # thousandths of a GPU that a desktop or the driver itself may take
 

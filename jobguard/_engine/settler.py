@@ -219,5 +219,7 @@ class Settler:
             scopes = [stored.scope]
             if step := through_outage(lambda: self._store.borrow(scopes, LOAN, only=run)):  # noqa: B023
                 self._steps.take(step)
+            elif stored.parking:  # it is for the room's workers now, and may wait there for days
+                return
             else:
                 time.sleep(0.25)

@@ -164,7 +164,7 @@ class Steps:
             through_outage(lambda: self._store.warn(stored.run, f"{error} The job's hooks may not all have run."))
             through_outage(lambda: self._store.note_hooks_ran(stored.run))
             return _Review(again_in=0)
-        waited = stored.now - (stored.ended_at or stored.beat_at or stored.now)
+        waited = stored.now - (stored.ended_at or stored.beat_at or stored.created_at)
         if step.kind is StepKind.WRITE and (waited > _GIVE_UP_WRITING_AFTER or report.ending.state == State.TIMEOUT):
             through_outage(lambda: self._store.warn(stored.run, error))
             return _Review()

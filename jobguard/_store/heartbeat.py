@@ -42,7 +42,7 @@ class Heartbeat:
         self.server: str | None = None
         """Redis's `run_id`, by which a reader tells that Redis has restarted since our last beat."""
         self.last_outage = self.last_missed_beat = -math.inf
-        """The first counts a subscription that has failed too, which an ACL may refuse for ever."""
+        """Both count failed renewals. `last_outage` also counts a failed subscription, which an ACL may refuse."""
         self._last_beats: dict[Lease, float] = {}
         self._early_cancels: dict[str, bytes] = {}
         self._lock = threading.Lock()

@@ -70,7 +70,7 @@ class Lease:
     """Each method makes one try, and raises `StoreUnavailable` if Redis is away. All are safe to repeat."""
 
     stored: Stored
-    """The record, as the last claim, start or finish saw it."""
+    """The record, as the last claim, park, start, decide or finish saw it."""
 
     def __init__(
         self, heartbeat: Heartbeat, job: Job, delivery: Delivery, policy: Policy, *, token: str | None = None
@@ -162,7 +162,7 @@ class Lease:
         return entry
 
     def note(self, **latest: Any) -> None:
-        """Have the next beat save `progress`, `evidence`, `memory`, `remembered`, `cause` or `epitaph`."""
+        """Have the next beat save these: see `_beat_with` for those that go as blobs, and `ops.beat` for the rest."""
         self._latest.update(latest)
         self._unsent.update(latest)
 
@@ -188,7 +188,7 @@ class Lease:
             except StoreRejected as error:
                 reply = error
             except BaseException:
-                self._unsent.update(news)
+                self._put_back(news)
                 raise
         return self._heed(reply)
 

@@ -24,6 +24,9 @@ from jobguard._store.connection import address
 log = logging.getLogger("jobguard")
 T = TypeVar("T")
 
+LONGEST_FOR_READERS = 300.0
+"""The seconds of an outage that a caller who waits for a job rides out."""
+
 _REFUSALS = re.compile(r"\b(OOM|READONLY|MISCONF|LOADING|BUSY|MASTERDOWN|NOREPLICAS|NOPERM|UNBLOCKED)\b|maxmemory")
 
 

@@ -215,17 +215,20 @@ class Store:
     def cancel_by_name(self, sends: Sequence[str], tag: str, cancel: Cancel) -> int:
         """For what `sent_by_name` has noted. It counts none that has got a record since."""
         calls = [Call("cancel_by_name", (), {"sent": sent, "tag": tag, "cancel": cancel}) for sent in sends]
-        return self.call_together(calls).count(1)
+        return self._all_together(calls).count(1)
 
     def read_together(self, job_ids: Sequence[str]) -> dict[str, Stored]:
         return {one.id: one for one in self._stored_together([Call("read", (), {"id": one}) for one in job_ids])}
 
     def _stored_together(self, calls: Sequence[Call]) -> list[Stored]:
+        return [Stored.from_reply(reply) for reply in self._all_together(calls) if reply]
+
+    def _all_together(self, calls: Sequence[Call]) -> list[Any]:
         replies = self.call_together(calls)
         for reply in replies:
             if isinstance(reply, outages.StoreRejected):
                 raise reply
-        return [Stored.from_reply(reply) for reply in replies if reply]
+        return replies
 
     def abandon(
         self,

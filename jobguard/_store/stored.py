@@ -21,6 +21,8 @@ from jobguard._store.requests import Job, Overrides, Policy, layer_from
 UNRESPONSIVE_AFTER = 5.0
 ENDING = 5.0
 """How long after an ending was decided a reader waits for the record to show it."""
+WRITING = 2.0
+"""How long after an ending a reader waits for the worker to write the queue's own record, which is often read next."""
 
 
 class StepKind(str, Enum):

@@ -63,12 +63,18 @@ local function review(job)
 
   set(job, {taken = 1})
   if connected then
-    hosts.leave_booked(job)
+    if job.phase ~= 'claimed' then hosts.leave_booked(job) end  -- a claim has no process, and will never get one
     give_up(job, 'was given up after ' .. math.floor(silent) .. ' s with no heartbeat.')
   else
     give_up(job, 'was lost: its heartbeat stopped and its connection closed.')
   end
   return false
+end
+
+-- The id's run after a review of `job`, whose end opens another if the id has been sent again meanwhile.
+local function reviewed(job)
+  local was_resent, confirming = job.resent, review(job)
+  return was_resent and find(job.id) or job, confirming
 end
 
 -- Review one page of the overdue leases and expired messages.

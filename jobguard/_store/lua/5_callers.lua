@@ -16,7 +16,8 @@ end
 
 function ops.read()
   local job = args.id and find(args.id) or load(args.run)
-  return snapshot(job, job and args.review and review(job))
+  if job and args.review then return snapshot(reviewed(job)) end
+  return snapshot(job)
 end
 
 -- What a bulk cancel of the job that sends this one means for it. If the cancel came too late, this is the next step,
@@ -101,7 +102,7 @@ function ops.cancel()
     if args.only_known then return false end
     job = open(nil, 'queued', '')
   end
-  review(job)
+  job = reviewed(job)
   if cancel.batch and job.spared == cancel.batch then return snapshot(job) end
   if job.resent and decision(job) then  -- it is too late for this run, and so it is meant for the next
     local resent = cjson.decode(job.resent)

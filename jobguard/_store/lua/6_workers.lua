@@ -40,7 +40,7 @@ local function admit()
   local job = find(args.job.id)
   if not job then return open_for_message(nil) end
   if job.token == args.token then return job, job.phase == 'closing' and 'ended' or 'go' end
-  review(job)
+  job = reviewed(job)
   -- A claim that was handed back or cancelled has no second chance.
   if args.claimed and args.claimed == job.run then return job, 'duplicate' end
   if args.parked then return job, args.parked == job.run and is_in_room(job) and 'go' or 'duplicate' end
@@ -236,6 +236,7 @@ function ops.restore()
   if job.ended and job.tags then file_values(PREFIX, job, true) end
   clear(job, 'awaiting', 'retry_at', 'ended', 'cause', 'decided')
   call('DEL', digest_key(job.run))
+  call('ZREM', EXPIRIES, job.run)
   see(job, args.delivery)
   keep_message(job, blob(1))
   for state, count in pairs(args.retried) do call('HSET', run_key(job.run), 'retried:' .. state, count) end

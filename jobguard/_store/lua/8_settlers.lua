@@ -104,9 +104,13 @@ function ops.report()
   local job = load(args.run)
   if not job then return 0 end
   if args.hook then set(job, {hook = cjson.encode(args.hook)}) end
-  if job.ticket ~= args.ticket then return 0 end
+  local is_outdated = job.ticket == outdated(args.ticket)
+  if job.ticket ~= args.ticket and not is_outdated then return 0 end
   if args.again_in then
     call('ZADD', todo_key(job.scope), exact(now + args.again_in), job.run)
+  elseif is_outdated then
+    clear(job, 'ticket')
+    offer(job, 'write')
   elseif job.todo == 'write' then
     after_write(job)
   else

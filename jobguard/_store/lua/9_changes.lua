@@ -53,8 +53,8 @@ function ops.resume()
   local earlier = find(args.job.id)
   if not earlier then return {'unknown', false} end
   if earlier.run == args.run then return {'go', snapshot(earlier)} end  -- the first answer was lost
+  earlier = reviewed(earlier)
   if earlier.run ~= args.was then return {'moved', snapshot(earlier)} end
-  review(earlier)
   if is_being_written(earlier) then return {'busy', snapshot(earlier)} end
   local message = call('GET', message_key(earlier.run)) or call('GET', resumable_key(earlier.run))
   -- A retry that the job has sent itself may have other arguments, so it is waited for. RabbitMQ drops what expires.

@@ -262,7 +262,8 @@ def refuse_one_fork():
 
 class _HeldEnvironment(dict):
     def items(self):
-        hold()
+        ready()
+        time.sleep(jobs.LONGEST)  # here, so that the frame below the interrupted one is subprocess's own
 
 
 def hold_while_starting_a_command():
