@@ -16,7 +16,7 @@ from jobguard._model.options import checked, parse_option
 from jobguard._model.records import JobRecord
 from jobguard._model.text import one_line
 from jobguard._model.units import parse_duration
-from jobguard._present import explain
+from jobguard._present import figures
 from jobguard._present.complaints import complain
 
 
@@ -97,5 +97,5 @@ def cancel(
 
 
 def _print(record: JobRecord) -> None:
-    standing = explain.status(record) if record.cancel else f"had already ended as {explain.status(record)}"
+    standing = figures.status(record) if record.cancel else f"had already ended as {figures.status(record)}"
     click.echo(f"{record.id}: {standing}. {one_line(record.message, 2000)}")

@@ -10,7 +10,7 @@ import click
 from jobguard._cli.common import redis_option
 from jobguard._cli.following import Follower
 from jobguard._engine.client import Client
-from jobguard._present import explain
+from jobguard._present import figures
 from jobguard._present.complaints import complain
 
 
@@ -43,7 +43,7 @@ def logs(job_id: str, follow: bool, stream: str | None, number: int | None, redi
             is_empty = False
     if is_empty:
         whose = f"Attempt {number} of job {job_id}" if number else f"Job {job_id}"
-        status = explain.status(client.get(job_id))
+        status = figures.status(client.get(job_id))
         complain(f"{whose} has no {stream or 'output'} on record. The job's state is {status}.")
 
 
@@ -56,7 +56,7 @@ def _follow(client: Client, job_id: str, number: int | None, stream: str | None)
     )
     for started, own in itertools.groupby(passages, lambda passage: passage.attempt.number):
         if last:
-            complain(f"Attempt {last.number} ended as {explain.status(last)}.")
+            complain(f"Attempt {last.number} ended as {figures.status(last)}.")
         if last or not record.attempts:
             complain(f"Attempt {started} has started.")
         with contextlib.closing(Follower(stream)) as follower:
@@ -65,6 +65,6 @@ def _follow(client: Client, job_id: str, number: int | None, stream: str | None)
                 last = passage.attempt
     record = client.get(job_id)
     if record.state.terminal and not number:
-        complain(f"Job {record.id} ended as {explain.status(record)}. {record.message}")
+        complain(f"Job {record.id} ended as {figures.status(record)}. {record.message}")
     elif last:  # only that was asked for, or the id has been sent anew
-        complain(f"Attempt {last.number} ended as {explain.status(last)}. {last.message}")
+        complain(f"Attempt {last.number} ended as {figures.status(last)}. {last.message}")

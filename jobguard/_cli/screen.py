@@ -11,7 +11,7 @@ from jobguard._cli.terminal import Terminal, style_of
 from jobguard._model.records import Attempt, JobRecord
 from jobguard._model.states import State
 from jobguard._model.text import one_line
-from jobguard._present import advice, explain
+from jobguard._present import advice, explain, figures
 from jobguard._present import text_chart as chart
 from jobguard._present.circumstances import Circumstances
 from jobguard._present.remedies import Advice
@@ -95,7 +95,7 @@ class _Layout:
 
     def cause(self) -> list[Text]:
         record = self.record
-        status = explain.status(record), f"bold {style_of(record.state)}"
+        status = figures.status(record), f"bold {style_of(record.state)}"
         title = f"Job {explain.title(record)}{self.subject.part}:"
         heading = Text.assemble(f"{title} ", status)
         lines = [heading]

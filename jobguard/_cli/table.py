@@ -13,7 +13,7 @@ from jobguard._model.records import JobRecord, Progress
 from jobguard._model.states import State
 from jobguard._model.text import one_line
 from jobguard._model.units import format_duration, format_size
-from jobguard._present import explain
+from jobguard._present import explain, figures
 
 _HEADINGS = ("ID", "NAME", "QUEUE", "STATE", "REASON", "PROGRESS", "MEMORY", "RAN", "AGE", "GPUS", "TAGS", "WAITING")
 _FIRST_TO_GO = ("QUEUE", "RAN", "TAGS", "REASON", "GPUS", "AGE", "MEMORY")
@@ -81,7 +81,7 @@ def _narrow(widths: dict[str, int], room: int, empty: list[str], *, has_values: 
 
 def _cells(record: JobRecord, now: datetime, terminal: Terminal) -> list[Text]:
     last = record.attempts[-1] if record.attempts else None
-    ran = ((last.ended_at or now) - last.started_at).total_seconds() if last and last.started_at else None
+    ran = figures.time_run(last, now) if last else None
     since = record.ended_at or record.created_at
     state = Text("unresponsive", "bold yellow") if record.unresponsive else Text(record.state, style_of(record.state))
     return [
@@ -92,8 +92,8 @@ def _cells(record: JobRecord, now: datetime, terminal: Terminal) -> list[Text]:
         Text(one_line(record.reason or "-", 40)),
         _progress(record.progress, terminal, live=not record.state.terminal),
         Text(_memory(record)),
-        Text("-" if ran is None else format_duration(max(0, ran))),
-        Text(_age((now - since).total_seconds()) if since else "-"),
+        Text("-" if ran is None else format_duration(ran)),
+        Text(figures.age((now - since).total_seconds()) if since else "-"),
         Text(_gpus(record) or "-"),
         Text(",".join(one_line(tag, 128) for tag in record.tags) or "-"),
         Text(one_line(record.waiting or "-", 2000)),
@@ -109,7 +109,7 @@ def _progress(progress: Progress | None, terminal: Terminal, *, live: bool) -> T
     if progress is None:
         return Text("-")
     step, total = progress.step, progress.total
-    text = one_line(explain.step_text(progress).replace(" of ", "/"), 24)
+    text = one_line(figures.step_text(progress).replace(" of ", "/"), 24)
     measurable = isinstance(step, int | float) and isinstance(total, int | float) and 0 <= step <= total and total
     if not (live and terminal.is_terminal and measurable):
         return Text(text)
@@ -119,18 +119,10 @@ def _progress(progress: Progress | None, terminal: Terminal, *, live: bool) -> T
 
 
 def _memory(record: JobRecord) -> str:
-    """What a live job holds now, and an ended one's peak."""
     if not record.attempts:
         return "-"
     seen = record.attempts[-1].evidence
-    size = seen.peak_memory if record.attempts[-1].state.terminal else seen.memory
+    size = figures.memory_used(record.attempts[-1])
     if size is None:
         return "-"
     return format_size(size) + (f" ({size / seen.memory_limit:.0%})" if seen.memory_limit else "")
-
-
-def _age(seconds: float) -> str:
-    for size, unit in ((86400, "d"), (3600, "h"), (60, "min")):
-        if seconds >= size:
-            return f"{seconds // size:.0f} {unit}"
-    return f"{max(0, seconds):.0f} s"

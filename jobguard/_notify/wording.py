@@ -12,7 +12,7 @@ from jobguard._model.records import JobRecord
 from jobguard._model.states import State
 from jobguard._model.text import one_line
 from jobguard._notify.briefing import circumstances_of
-from jobguard._present import explain
+from jobguard._present import explain, figures
 from jobguard._store.endings import Backlog, Cordon, Entry
 from jobguard._store.store import Store
 from jobguard._store.stored import Stored
@@ -116,4 +116,4 @@ def _run(entry: Entry, store: Store) -> Stored | None:
 def _line(entry: Entry, record: JobRecord | None) -> str:
     if record is None:
         return f"A job ended as {entry.state}. Its record has expired, or its id has been run again."
-    return f"{explain.title(record)}: {explain.status(record)}. {one_line(record.message, 200)}"
+    return f"{explain.title(record)}: {figures.status(record)}. {one_line(record.message, 200)}"

@@ -10,15 +10,16 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from datetime import datetime, timezone
+from datetime import datetime
 
-from jobguard._model.records import Attempt, Change, Evidence, GpuRecord, Holder, JobRecord, Progress
+from jobguard._model.records import Attempt, Change, Evidence, GpuRecord, Holder, JobRecord
 from jobguard._model.states import State
 from jobguard._model.text import one_line, printable
 from jobguard._model.units import format_duration, format_size
 from jobguard._present import advice
 from jobguard._present.circumstances import UNKNOWN, Circumstances
-from jobguard._present.forecasts import runtime as runtime
+from jobguard._present.figures import status, step_text, time_run, utc, value_text
+from jobguard._present.forecasts import runtime
 from jobguard._present.remedies import options_text
 
 _ALIKE = 0.1  # figures within this share of each other count as the same
@@ -27,11 +28,6 @@ _ATTEMPTS_IN_TEXT = 10
 _NAMES_IN_TEXT = 10
 _CHANGES_IN_TEXT = 5
 _CHANGE_LABELS = {"limit": "Limits", "resume": "Resumed", "grow": "Grown"}
-
-
-def status(subject: JobRecord | Attempt) -> str:
-    """Such as "oom (limit)"."""
-    return f"{subject.state} ({one_line(subject.reason, 40)})" if subject.reason else str(subject.state)
 
 
 def title(record: JobRecord) -> str:
@@ -63,11 +59,6 @@ def is_past(attempt: Attempt, record: JobRecord) -> bool:
     return attempt is not record.attempts[-1] or (attempt.state.terminal and attempt.state != record.state)
 
 
-def step_text(progress: Progress) -> str:
-    step = _value(progress.step)
-    return step if progress.total is None else f"{step} of {_value(progress.total)}"
-
-
 def tags_text(record: JobRecord) -> str:
     return ", ".join(one_line(tag, 128) for tag in record.tags)
 
@@ -76,7 +67,7 @@ def reported_text(record: JobRecord, name: str) -> str | None:
     """That value of the job's latest progress report, which may be an earlier attempt's. None if it has none."""
     progress = next((attempt.progress for attempt in reversed(record.attempts) if attempt.progress), None)
     values = {"step": progress.step, **progress.info} if progress else {}
-    return _value(values[name]) if name in values else None
+    return value_text(values[name]) if name in values else None
 
 
 def gpus_text(attempt: Attempt) -> str:
@@ -108,14 +99,6 @@ def some_of(names: Sequence[str]) -> str:
     return ", ".join(one_line(name, 512) for name in names[:_NAMES_IN_TEXT]) + more
 
 
-def _value(value: object) -> str:
-    return f"{value:.6g}" if isinstance(value, float) else one_line(value, 60)
-
-
-def _time(moment: datetime) -> str:
-    return moment.strftime("%Y-%m-%d %H:%M:%S UTC")
-
-
 def _use(peak: int, limit: int | None) -> str:
     of_limit = f" of its {format_size(limit)} limit ({peak / limit:.0%})" if limit else ", no limit set"
     return f"peak {format_size(peak)}{of_limit}"
@@ -126,13 +109,13 @@ def evidence(record: JobRecord, now: datetime | None = None) -> list[tuple[str, 
     rows = list(_attempt_rows(record.attempts[-1], record, now)) if record.attempts else []
     if not record.attempts and record.created_at:
         queue = f" in the queue {record.queue}" if record.queue else ""
-        rows.append(("Created", f"{_time(record.created_at)}{queue}"))
+        rows.append(("Created", f"{utc(record.created_at)}{queue}"))
     if record.tags:
         rows.append(("Tags", tags_text(record)))
     if record.unresponsive:
         rows.append(("Worker", "unresponsive: its heartbeat is overdue, so these figures may be old"))
     if cancel := record.cancel:
-        parts = (cancel.by and f"by {cancel.by}", cancel.host and f"from {cancel.host}", f"at {_time(cancel.at)}")
+        parts = (cancel.by and f"by {cancel.by}", cancel.host and f"from {cancel.host}", f"at {utc(cancel.at)}")
         rows.append(("Cancelled", " ".join(filter(None, parts)) + (f": {cancel.reason}" if cancel.reason else "")))
     if (hook := record.hook) and hook.status != "done":
         tried = f" after {hook.tries} {'try' if hook.tries == 1 else 'tries'}" if hook.tries else ""
@@ -153,7 +136,7 @@ def remembered_text(record: JobRecord) -> str:
 
 
 def _change_row(change: Change) -> tuple[str, str]:
-    parts = (change.by and f"by {change.by}", change.host and f"from {change.host}", f"at {_time(change.at)}")
+    parts = (change.by and f"by {change.by}", change.host and f"from {change.host}", f"at {utc(change.at)}")
     who = one_line(" ".join(filter(None, parts)), 300)
     return _CHANGE_LABELS.get(
         change.kind, "Changed"
@@ -163,21 +146,20 @@ def _change_row(change: Change) -> tuple[str, str]:
 def _attempt_rows(attempt: Attempt, record: JobRecord, now: datetime | None) -> Iterator[tuple[str, str]]:
     seen, took = attempt.evidence, runtime(attempt)
     if attempt.started_at:
-        text = _time(attempt.started_at) + (f" on {attempt.host}" if attempt.host else "")
+        text = utc(attempt.started_at) + (f" on {attempt.host}" if attempt.host else "")
         yield "Started", text + (f", queue {record.queue}" if record.queue else "")
     if attempt.gpus:
         yield "Given", gpus_text(attempt)
     times = [] if took is None else [f"ran {format_duration(took)}"]
-    if attempt.started_at and not attempt.state.terminal:
-        so_far = ((now or datetime.now(timezone.utc)) - attempt.started_at).total_seconds()
-        times = [f"has run {format_duration(max(0, so_far))}"]
+    if not attempt.state.terminal and (so_far := time_run(attempt, now)) is not None:
+        times = [f"has run {format_duration(so_far)}"]
     times += [] if seen.cpu_time is None else [f"{format_duration(seen.cpu_time)} of CPU"]
     if times:
         yield "Time", ", ".join(times)
     if attempt.state.terminal and attempt.state != State.SUCCEEDED and (how := _how_it_ended(seen)):
         yield "Ended", how
     if attempt.progress:
-        info = ", ".join(f"{name}={_value(value)}" for name, value in attempt.progress.info.items())
+        info = ", ".join(f"{name}={value_text(value)}" for name, value in attempt.progress.info.items())
         yield "Progress", f"step {step_text(attempt.progress)}" + (f" ({info})" if info else "")
     yield from _memory_rows(seen)
     spaces = (("disk", seen.free_disk), ("/dev/shm", seen.free_shm))
@@ -274,10 +256,10 @@ def _compare_steps(bad: list[Attempt], each: str) -> list[str]:
         last = {one_line(attempt.evidence.stdout.rstrip().rpartition("\n")[2], 120) for attempt in bad}
         return [f"{each} ended on the same line of stdout: {line}" for line in last if line and len(last) == 1]
     if all(step == steps[0] for step in steps):
-        return [f"{each} died at the same step, {_value(steps[0])}."]
+        return [f"{each} died at the same step, {value_text(steps[0])}."]
     if all(isinstance(step, int | float) for step in steps) and _alike(steps):
-        return [f"{each} died at about the same step, {_value(min(steps))} to {_value(max(steps))}."]
-    return [f"They died at different steps: {', '.join(_value(step) for step in steps[-8:])}."]
+        return [f"{each} died at about the same step, {value_text(min(steps))} to {value_text(max(steps))}."]
+    return [f"They died at different steps: {', '.join(value_text(step) for step in steps[-8:])}."]
 
 
 def _alike(figures: list[float] | list[int]) -> bool:

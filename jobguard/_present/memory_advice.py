@@ -7,12 +7,12 @@ from jobguard._model.states import State
 from jobguard._model.units import format_size, parse_size
 from jobguard._present import forecasts
 from jobguard._present.circumstances import Circumstances
+from jobguard._present.figures import NEAR_THE_LIMIT
 from jobguard._present.forecasts import Shape
 from jobguard._present.remedies import Remedy, retries, typed_size
 
 _MARGIN = 1.25  # over a need that has been measured or forecast
 _WORTH_RAISING = 1.1
-_NEAR_THE_LIMIT = 0.9
 # With nothing else to go by. A kill hides how high the curve would have gone, and the steeper it was the more so.
 _FACTORS = {Shape.LEVEL: 1.5, Shape.LEAK: 2, Shape.SPIKE: 4, Shape.CLIMB: 4}
 
@@ -31,7 +31,7 @@ def after_oom(attempt: Attempt, record: JobRecord, known: Circumstances) -> Reme
 def while_running(attempt: Attempt, record: JobRecord, known: Circumstances) -> Remedy | None:
     """None unless the attempt is close to its limit, and still growing."""
     seen, limit = attempt.evidence, _limit_now(record, known)
-    if not limit or (seen.memory or 0) < _NEAR_THE_LIMIT * limit or forecasts.shape_of(attempt) is Shape.LEVEL:
+    if not limit or (seen.memory or 0) < NEAR_THE_LIMIT * limit or forecasts.shape_of(attempt) is Shape.LEVEL:
         return None
     text = f"It holds {format_size(seen.memory or 0)} of its {format_size(limit)} max_memory, and has been growing."
     return _raise(text, max(1.5 * limit, _forecast(attempt, record, known) or 0), limit, known)

@@ -13,9 +13,8 @@ from jobguard._model.records import Attempt, GpuRecord, Progress
 from jobguard._model.text import one_line, printable
 from jobguard._model.units import format_duration, format_size
 from jobguard._present.explain import booked_share, gpu_use, gpus_text, holding
+from jobguard._present.figures import NEAR_THE_LIMIT, age, memory_used, time_run, utc
 from jobguard._store.listing import Host
-
-_NEAR_THE_LIMIT = 0.9
 
 
 @dataclass(frozen=True)
@@ -56,15 +55,13 @@ def progress(reported: Progress | None) -> Gauge | None:
 
 
 def memory(attempt: Attempt) -> Gauge | None:
-    """What a running attempt holds now, or an ended one's peak."""
-    evidence = attempt.evidence
-    used = evidence.peak_memory if attempt.state.terminal else evidence.memory
+    evidence, used = attempt.evidence, memory_used(attempt)
     if used is None:
         return None
     if not evidence.memory_limit:
         return Gauge(format_size(used))
     share = round(min(used / evidence.memory_limit, 1), 3)
-    return Gauge(f"{format_size(used)} of {format_size(evidence.memory_limit)}", share, share >= _NEAR_THE_LIMIT)
+    return Gauge(f"{format_size(used)} of {format_size(evidence.memory_limit)}", share, share >= NEAR_THE_LIMIT)
 
 
 def booked(gpu: GpuRecord) -> Gauge:
@@ -78,7 +75,7 @@ def gpu_memory(gpu: GpuRecord) -> Gauge | None:
     if gpu.used is None:
         return Gauge(gpu_use(gpu))
     share = round(gpu.used / gpu.memory, 3)
-    return Gauge(gpu_use(gpu), share, share >= _NEAR_THE_LIMIT)
+    return Gauge(gpu_use(gpu), share, share >= NEAR_THE_LIMIT)
 
 
 def reserved(host: Host) -> Gauge | None:
@@ -89,25 +86,13 @@ def reserved(host: Host) -> Gauge | None:
 
 
 def runtime(attempt: Attempt, now: datetime | None = None) -> str:
-    if attempt.started_at is None:
-        return ""
-    return format_duration(max(0, ((attempt.ended_at or now or _now()) - attempt.started_at).total_seconds()))
+    seconds = time_run(attempt, now)
+    return "" if seconds is None else format_duration(seconds)
 
 
 def ago(moment: datetime) -> str:
-    seconds = (_now() - moment).total_seconds()
-    for size, unit in ((86400, "d"), (3600, "h"), (60, "min")):
-        if seconds >= size:
-            return f"{seconds // size:.0f} {unit} ago"
-    return "just now"
-
-
-def utc(moment: datetime) -> str:
-    return f"{moment.astimezone(timezone.utc):%Y-%m-%d %H:%M:%S} UTC"
-
-
-def _now() -> datetime:
-    return datetime.now(timezone.utc)
+    seconds = (datetime.now(timezone.utc) - moment).total_seconds()
+    return "just now" if seconds < 60 else f"{age(seconds)} ago"
 
 
 FILTERS: dict[str, Callable[..., Any]] = {
@@ -116,7 +101,6 @@ FILTERS: dict[str, Callable[..., Any]] = {
         ago,
         booked,
         figure,
-        format_duration,
         format_size,
         gpu_memory,
         gpus_text,
