@@ -11,9 +11,10 @@ from jobguard._cli.terminal import Terminal, style_of
 from jobguard._model.records import Attempt, JobRecord
 from jobguard._model.states import State
 from jobguard._model.text import one_line
-from jobguard._present import advice, explain, figures
+from jobguard._present import advice, excerpts, explain, figures
 from jobguard._present import text_chart as chart
 from jobguard._present.circumstances import Circumstances
+from jobguard._present.comparison import comparison
 from jobguard._present.remedies import Advice
 
 _WIDEST_CHART = 80
@@ -85,10 +86,10 @@ class _Layout:
     def lines(self, *, repeats_cause: bool = False) -> list[Text]:
         record = self.record
         blocks = [self.cause(), self._evidence(), *self._charts(), self._attempts()]
-        for name, text in explain.last_output(record):
+        for name, text in excerpts.last_output(record):
             blocks.append(self._quoted(f"Last {name}", text.splitlines()[-self.room.output :]))
         if record.stack:
-            blocks.append(self._quoted("Stack", explain.stack_lines(record.stack, self.room.stack)))
+            blocks.append(self._quoted("Stack", excerpts.stack_lines(record.stack, self.room.stack)))
         blocks += [self.cause() if repeats_cause else [], self._next_step()]
         gap = [Text()] if self.room.gaps else []
         return [line for block in blocks if block for line in (*gap, *block)][len(gap) :]
@@ -150,13 +151,13 @@ class _Layout:
         if len(attempts) < 2:
             return []
         if not self.room.attempts:
-            remarks = " ".join(explain.comparison(self.record)) or f"This is attempt {attempts[-1].number}."
+            remarks = " ".join(comparison(self.record)) or f"This is attempt {attempts[-1].number}."
             return terminal.wrapped(Text(), remarks, "yellow")
         lines = [Text("Attempts", "bold")]
         for attempt, advised in explain.attempts_with_advice(self.record, self.subject.known, self.room.attempts):
             lines += terminal.wrapped(Text(f"{attempt.number:>3}  ", "dim"), explain.attempt_line(attempt))
             lines += terminal.wrapped(Text(" " * 5), advised, "dim") if advised else []
-        for remark in explain.comparison(self.record):
+        for remark in comparison(self.record):
             lines += terminal.wrapped(Text("  "), remark, "yellow")
         return lines
 

@@ -13,6 +13,7 @@ from jobguard._cli.terminal import Terminal
 from jobguard._engine.client import Client
 from jobguard._model.units import unquote
 from jobguard._present import advice, explain
+from jobguard._present.comparison import comparison
 from jobguard._present.remedies import Advice
 from jobguard._store import health
 
@@ -52,7 +53,7 @@ def why(job_id: str, full: bool, number: int | None, as_json: bool, redis_url: s
         return
     explanation = {
         "evidence": [{"label": label, "text": text} for label, text in explain.evidence(subject.record, known.now)],
-        "comparison": explain.comparison(record),
+        "comparison": comparison(record),
         "next_step": step and str(step),
         "command": step and step.command_line,
         "advice": [{"attempt": one.number, "text": advice.for_attempt(one, record, known)} for one in record.attempts],

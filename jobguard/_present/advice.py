@@ -8,11 +8,10 @@ from dataclasses import replace
 from jobguard._model.records import Attempt, Evidence, JobRecord
 from jobguard._model.states import State
 from jobguard._model.text import one_line
-from jobguard._model.units import format_duration, parse_duration
-from jobguard._present import forecasts, memory_advice
+from jobguard._present import memory_advice, time_advice
 from jobguard._present.circumstances import UNKNOWN, Circumstances
 from jobguard._present.gpu_errors import GpuError, gpu_error_of
-from jobguard._present.remedies import Advice, Remedy, acted_on, command, options_text, retries, typed_duration
+from jobguard._present.remedies import Advice, Remedy, acted_on, command, options_text, retries
 
 TERMINAL = "the terminal"
 """The sender of Ctrl-C, and of the hang-up when a window closes."""
@@ -106,7 +105,7 @@ def for_attempt(attempt: Attempt, record: JobRecord, known: Circumstances = UNKN
 def _while_running(record: JobRecord, known: Circumstances) -> Remedy | None:
     if remedy := memory_advice.while_running(record.attempts[-1], record, known):
         return remedy
-    if remedy := _if_short_of_time(record.attempts[-1], record, known):
+    if remedy := time_advice.while_running(record.attempts[-1], record, known):
         return remedy
     # A retry is heading for the limit that ended the attempt before it, unless that has been changed.
     for before in record.attempts[-2:-1]:
@@ -152,7 +151,7 @@ def _after(attempt: Attempt, record: JobRecord, known: Circumstances) -> Remedy 
     if state == State.ABORTED:
         return _after_abort(attempt, record, known)
     if state == State.TIMEOUT:
-        return _unless_changed(_after_timeout(attempt, record, known), attempt, record)
+        return _unless_changed(time_advice.after_timeout(attempt, record, known), attempt, record)
     if state == State.CRASHED:
         where = "the stack" if seen.stack else "the last output"
         return Remedy(f"{_NATIVE} Find the call in {where}, and check that library's version against its dependencies.")
@@ -209,54 +208,6 @@ def _after_gpu_error(error: GpuError, attempt: Attempt, record: JobRecord) -> Re
         f"GPUs or the network of {host} rather than the job's code: `dmesg -T` and NCCL_DEBUG=INFO show which. "
         f"{drain} keeps jobs off that host."
     )
-
-
-def _after_timeout(attempt: Attempt, record: JobRecord, known: Circumstances) -> Remedy:
-    took, share = forecasts.runtime(attempt) or 0, forecasts.share_done(attempt)
-    rest, proven = forecasts.time_to_go(attempt, record, took), forecasts.longest_run(known.successes)
-    said, needs = [], []
-    if share and rest is not None:
-        said.append(f"It had done {share:.0%} of its steps, and the rest would take about {format_duration(rest)}.")
-        needs.append(took + rest)
-    if proven and proven > took:
-        said.append(f"This task has taken up to {format_duration(proven)} to succeed.")
-        needs.append(proven)
-    elif proven and proven < took / 2:
-        said.append(f"This task's latest successes took at most {format_duration(proven)}.")
-    limit = typed_duration(1.5 * max(needs) if needs else 2 * took)
-    unless = "" if needs else ", unless the stack or the last output shows that the job was stuck"
-    return _more_time(attempt, limit, " ".join(said), unless)
-
-
-def _more_time(attempt: Attempt, limit: str, why: str, unless: str = "") -> Remedy:
-    """The queue's own limit travels with the job, so neither a resume nor a new limit gets past it."""
-    of_queue = attempt.evidence.queue_runtime_limit
-    if of_queue and of_queue < parse_duration(limit):
-        text = (
-            f"The queue's own time limit is {format_duration(of_queue)}, and jobguard can't extend that. Send the job "
-            f"again without it, and with a max_runtime (try {limit}){unless}."
-        )
-        return Remedy(f"{why} {text}".lstrip(), resumes=False)
-    return Remedy(f"{why} Raise max_runtime (try {limit}){unless}.".lstrip(), {"max_runtime": limit})
-
-
-def _if_short_of_time(attempt: Attempt, record: JobRecord, known: Circumstances) -> Remedy | None:
-    seen, share = attempt.evidence, forecasts.share_done(attempt)
-    # A limit that has just been changed is in the evidence only some seconds later.
-    own = known.overrides.get("max_runtime", seen.runtime_limit)
-    limit = min(filter(None, (own, seen.queue_runtime_limit)), default=None)
-    if not (limit and share and known.now and attempt.started_at):
-        return None
-    took = (known.now - attempt.started_at).total_seconds()
-    rest = forecasts.time_to_go(attempt, record, took)
-    # The pace of a job's first moments says little, since they include its start.
-    if rest is None or took < limit / 10 or took + rest <= limit:
-        return None
-    why = (
-        f"It has done {share:.0%} of its steps. The rest would take about {format_duration(rest)}, and it has "
-        f"{format_duration(max(0, limit - took))} left."
-    )
-    return _more_time(attempt, typed_duration(took + 1.5 * rest), why)
 
 
 def _after_abort(attempt: Attempt, record: JobRecord, known: Circumstances) -> Remedy | None:

@@ -1,4 +1,4 @@
-"""A record put into words: its evidence, what its attempts share, and what to do next.
+"""A record put into words: its evidence and its attempts.
 
 These are pure functions. Their text holds no control characters, and is not escaped for any markup.
 """
@@ -6,24 +6,22 @@ These are pure functions. Their text holds no control characters, and is not esc
 from __future__ import annotations
 
 import json
-import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 
 from jobguard._model.records import Attempt, Change, Evidence, GpuRecord, Holder, JobRecord
 from jobguard._model.states import State
-from jobguard._model.text import one_line, printable
+from jobguard._model.text import one_line
 from jobguard._model.units import format_duration, format_size
 from jobguard._present import advice
 from jobguard._present.circumstances import UNKNOWN, Circumstances
+from jobguard._present.comparison import comparison
+from jobguard._present.excerpts import LINES_IN_TEXT, last_output, stack_lines
 from jobguard._present.figures import status, step_text, time_run, utc, value_text
 from jobguard._present.forecasts import runtime
 from jobguard._present.remedies import options_text
 
-_ALIKE = 0.1  # figures within this share of each other count as the same
-_LINES_IN_TEXT = 15
 _ATTEMPTS_IN_TEXT = 10
 _NAMES_IN_TEXT = 10
 _CHANGES_IN_TEXT = 5
@@ -220,85 +218,6 @@ def attempts_with_advice(record: JobRecord, known: Circumstances, most: int) -> 
     return listed[::-1]
 
 
-def comparison(record: JobRecord) -> list[str]:
-    """What the attempts that ended badly have in common. Empty unless there are at least two."""
-    bad = [attempt for attempt in record.attempts if attempt.state.terminal and attempt.state != State.SUCCEEDED]
-    if len(bad) < 2:
-        return []
-    each = "Both attempts" if len(bad) == 2 else f"All {len(bad)} attempts"
-    if len(bad) < len(record.attempts):
-        each += " that went wrong"
-    endings = list(dict.fromkeys(status(attempt) for attempt in bad))
-    if len(endings) == 1:
-        lines = [f"{each} ended the same way: {endings[0]}."]
-    else:
-        lines = [f"They ended in different ways: {', '.join(endings)}."]
-    lines += _compare_steps(bad, each)
-    if all(attempt.host for attempt in bad):
-        hosts = list(dict.fromkeys(one_line(attempt.host, 60) for attempt in bad))
-        if len(hosts) == 1:
-            lines.append(f"{each} ran on the same host, {hosts[0]}.")
-        else:
-            lines.append(f"They ran on different hosts ({', '.join(hosts[:5])}), so no one host is to blame.")
-    peaks = [attempt.evidence.peak_memory or 0 for attempt in bad]
-    if _alike(peaks):
-        lines.append(f"{each} had about the same peak memory, {format_size(max(peaks))}.")
-    times = [runtime(attempt) or 0 for attempt in bad]
-    if min(times) >= 10 and _alike(times):  # shorter ones are alike for no better reason than start-up
-        lines.append(f"{each} lasted about the same time, {format_duration(max(times))}.")
-    return lines
-
-
-def _compare_steps(bad: list[Attempt], each: str) -> list[str]:
-    steps = [attempt.progress.step for attempt in bad if attempt.progress]
-    if len(steps) < len(bad):
-        # A script that never calls progress() still shows how far it came.
-        last = {one_line(attempt.evidence.stdout.rstrip().rpartition("\n")[2], 120) for attempt in bad}
-        return [f"{each} ended on the same line of stdout: {line}" for line in last if line and len(last) == 1]
-    if all(step == steps[0] for step in steps):
-        return [f"{each} died at the same step, {value_text(steps[0])}."]
-    if all(isinstance(step, int | float) for step in steps) and _alike(steps):
-        return [f"{each} died at about the same step, {value_text(min(steps))} to {value_text(max(steps))}."]
-    return [f"They died at different steps: {', '.join(value_text(step) for step in steps[-8:])}."]
-
-
-def _alike(figures: list[float] | list[int]) -> bool:
-    return min(figures) > 0 and math.isclose(min(figures), max(figures), rel_tol=_ALIKE)
-
-
-def last_output(record: JobRecord) -> list[tuple[str, str]]:
-    """Each stream apart, so that a chatty one can't bury the other's last words."""
-    if not record.attempts:
-        return []
-    seen = record.attempts[-1].evidence
-    apart = {line for text in (seen.stdout, seen.stderr) for line in text.splitlines()}
-    # What the job logged through its worker is in neither stream.
-    logged = [line for line in seen.output.splitlines()[-_LINES_IN_TEXT:] if line not in apart]
-    streams = [("stdout", seen.stdout), ("stderr", seen.stderr), ("log", "\n".join(logged))]
-    return [(name, printable(text).rstrip()) for name, text in streams if text.strip()]
-
-
-def stack_lines(stack: str, most: int) -> list[str]:
-    """The part of a stack that says where the job was, within `most` lines."""
-    lines = [line for line in printable(stack).splitlines() if line.strip()]
-    lines = [line for line in lines if not line.startswith("Extension modules:")]
-    if "(most recent call first)" not in stack:
-        return lines if len(lines) <= most else ["...", *lines[1 - most :]]
-    # faulthandler puts the innermost frame first, and the thread that matters among the others.
-    heads = [index for index, line in enumerate(lines) if line.endswith("(most recent call first):")]
-    threads = [lines[start:end] for start, end in zip(heads, [*heads[1:], len(lines)], strict=True)]
-    threads.sort(key=lambda thread: not thread[0].startswith("Current"))
-    lines = lines[: heads[0] if heads else None] + [line for thread in threads for line in _job_frames(thread)]
-    return lines if len(lines) <= most else [*lines[: most - 1], "..."]
-
-
-def _job_frames(thread: list[str]) -> list[str]:
-    """A forked job's stack goes on into its worker's, which says nothing about the job."""
-    # Release 1's records have the first of these.
-    ours = r'/jobguard/_process/(child\.py|starting/child\.py|starting/running\.py", line \d+ in run_function)'
-    return thread[: next((n for n, line in enumerate(thread) if re.search(ours, line)), None)]
-
-
 def as_text(record: JobRecord, known: Circumstances = UNKNOWN) -> str:
     """What `jobguard why` says, as plain text with no chart."""
     said = filter(None, (message(record), record.waiting))
@@ -310,9 +229,9 @@ def as_text(record: JobRecord, known: Circumstances = UNKNOWN) -> str:
             attempts += [f"Attempt {one.number}: {attempt_line(one)}", *([f"  {advised}"] if advised else [])]
         blocks.append(attempts + comparison(record))
     for name, text in last_output(record):
-        blocks.append([f"Last {name}:", *(f"  {line[:300]}" for line in text.splitlines()[-_LINES_IN_TEXT:])])
+        blocks.append([f"Last {name}:", *(f"  {line[:300]}" for line in text.splitlines()[-LINES_IN_TEXT:])])
     if record.stack:
-        blocks.append(["Stack:", *(f"  {line[:300]}" for line in stack_lines(record.stack, _LINES_IN_TEXT))])
+        blocks.append(["Stack:", *(f"  {line[:300]}" for line in stack_lines(record.stack, LINES_IN_TEXT))])
     if step := next_step(record, known):
         blocks.append([f"Next step: {step}"])
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"

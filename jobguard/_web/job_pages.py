@@ -11,7 +11,8 @@ from jobguard._engine import lookup
 from jobguard._engine.client import Client
 from jobguard._model.errors import ConfigError, JobNotFound
 from jobguard._model.records import Attempt, JobRecord
-from jobguard._present import advice, explain
+from jobguard._present import advice, excerpts, explain
+from jobguard._present.comparison import comparison
 from jobguard._present.curve_chart import curve_chart
 from jobguard._present.svg_chart import charts_of
 from jobguard._store import health, histories
@@ -58,11 +59,11 @@ class JobPages:
             curves=[chart for name in names if (chart := curve_chart(name, {record.id: curves[name]}))],
             more_curves=len(curves) - len(names),
             evidence=[row for row in explain.evidence(shown, known.now) if row[0] not in _SHOWN_APART],
-            comparison=explain.comparison(record),
+            comparison=comparison(record),
             next_step=step,
             attempt_advice=None if step and advised and advised in step.text else advised,
             can_resume=known.can_resume,
-            stack=explain.stack_lines(attempt.evidence.stack or "", _STACK_LINES) if attempt else [],
+            stack=excerpts.stack_lines(attempt.evidence.stack or "", _STACK_LINES) if attempt else [],
             full=full,
             live=1 if latest and not latest.state.terminal else 2,
         )

@@ -2,8 +2,9 @@ from dataclasses import replace
 
 from jobguard import JobRecord, State
 from jobguard._model.records import Attempt, Evidence, Progress
-from jobguard._present import explain
+from jobguard._present import excerpts, explain
 from jobguard._present import text_chart as chart
+from jobguard._present.comparison import comparison
 
 MIB = 1 << 20
 
@@ -21,14 +22,14 @@ def record(*attempts):
 def test_attempts_are_called_alike_only_when_they_are():
     first = attempt(step=40, peak_memory=100 * MIB)
 
-    assert explain.comparison(record(first, attempt("succeeded", None))) == []
-    assert explain.comparison(record(first, attempt(step=42, peak_memory=104 * MIB))) == [
+    assert comparison(record(first, attempt("succeeded", None))) == []
+    assert comparison(record(first, attempt(step=42, peak_memory=104 * MIB))) == [
         "Both attempts ended the same way: oom (limit).",
         "Both attempts died at about the same step, 40 to 42.",
         "Both attempts ran on the same host, gpu-1.",
         "Both attempts had about the same peak memory, 104 MiB.",
     ]
-    unlike = explain.comparison(record(first, attempt("crashed", "segfault", host="gpu-2", step=9, peak_memory=MIB)))
+    unlike = comparison(record(first, attempt("crashed", "segfault", host="gpu-2", step=9, peak_memory=MIB)))
     assert len(unlike) == 3
     assert all("different" in line for line in unlike)
 
@@ -48,8 +49,8 @@ def test_a_shortened_stack_keeps_the_innermost_frame_of_the_thread_that_crashed(
     frames = "".join(f'  File "outer.py", line {n} in caller\n' for n in range(30))
     dump = f"Thread 0x1 (most recent call first):\n{frames}\nCurrent thread 0x2 (most recent call first):\n  culprit\n"
 
-    assert "  culprit" in explain.stack_lines(dump + frames, 4)
-    assert explain.stack_lines(f"Traceback (most recent call last):\n{frames}ValueError", 4)[-1] == "ValueError"
+    assert "  culprit" in excerpts.stack_lines(dump + frames, 4)
+    assert excerpts.stack_lines(f"Traceback (most recent call last):\n{frames}ValueError", 4)[-1] == "ValueError"
 
 
 def test_the_chart_loses_no_spike():

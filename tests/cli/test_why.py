@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import jobguard
-from jobguard._present import explain
+from jobguard._present import excerpts
 from tests.apps import jobs
 from tests.cli.support import python
 
@@ -115,7 +115,7 @@ def test_the_stack_of_a_crash_ends_where_the_workers_begins(celery_rig):
     celery_rig.start_worker()
     record = celery_rig.wait(celery_rig.submit(jobs.segfault))
 
-    shown = "\n".join(explain.stack_lines(record.stack, 1000))
+    shown = "\n".join(excerpts.stack_lines(record.stack, 1000))
 
     assert "in trace_task" in record.stack
     assert ("in segfault" in shown, "in trace_task" in shown) == (True, False)

@@ -1,0 +1,43 @@
+"""The parts of a job's output and stack that an explanation quotes."""
+
+from __future__ import annotations
+
+import re
+
+from jobguard._model.records import JobRecord
+from jobguard._model.text import printable
+
+LINES_IN_TEXT = 15
+
+
+def last_output(record: JobRecord) -> list[tuple[str, str]]:
+    """Each stream apart, so that a chatty one can't bury the other's last words."""
+    if not record.attempts:
+        return []
+    seen = record.attempts[-1].evidence
+    apart = {line for text in (seen.stdout, seen.stderr) for line in text.splitlines()}
+    # What the job logged through its worker is in neither stream.
+    logged = [line for line in seen.output.splitlines()[-LINES_IN_TEXT:] if line not in apart]
+    streams = [("stdout", seen.stdout), ("stderr", seen.stderr), ("log", "\n".join(logged))]
+    return [(name, printable(text).rstrip()) for name, text in streams if text.strip()]
+
+
+def stack_lines(stack: str, most: int) -> list[str]:
+    """The part of a stack that says where the job was, within `most` lines."""
+    lines = [line for line in printable(stack).splitlines() if line.strip()]
+    lines = [line for line in lines if not line.startswith("Extension modules:")]
+    if "(most recent call first)" not in stack:
+        return lines if len(lines) <= most else ["...", *lines[1 - most :]]
+    # faulthandler puts the innermost frame first, and the thread that matters among the others.
+    heads = [index for index, line in enumerate(lines) if line.endswith("(most recent call first):")]
+    threads = [lines[start:end] for start, end in zip(heads, [*heads[1:], len(lines)], strict=True)]
+    threads.sort(key=lambda thread: not thread[0].startswith("Current"))
+    lines = lines[: heads[0] if heads else None] + [line for thread in threads for line in _job_frames(thread)]
+    return lines if len(lines) <= most else [*lines[: most - 1], "..."]
+
+
+def _job_frames(thread: list[str]) -> list[str]:
+    """A forked job's stack goes on into its worker's, which says nothing about the job."""
+    # Release 1's records have the first of these.
+    ours = r'/jobguard/_process/(child\.py|starting/child\.py|starting/running\.py", line \d+ in run_function)'
+    return thread[: next((n for n, line in enumerate(thread) if re.search(ours, line)), None)]
