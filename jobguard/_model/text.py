@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)?|[ -/]*[0-~])")
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -27,3 +28,8 @@ def clipped(text: str, limit: int) -> str:
 
 def sentence(text: str) -> str:
     return text if text.endswith((".", "!", "?")) else text + "."
+
+
+def listed(texts: Sequence[str], most: int = 3) -> str:
+    """Such as "a, b, c and 2 more"."""
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if len(texts) > most else "")

@@ -17,6 +17,7 @@ TERMINAL = "the terminal"
 """The sender of Ctrl-C, and of the hang-up when a window closes."""
 
 _NATIVE = "The fault is in compiled code, such as an extension module or a driver."
+_FORCED = "The job had to be killed. To let it save its work, have it check jobguard.should_stop()"
 _REMEMBER = "Have the job save a checkpoint and jobguard.remember() it, or each attempt starts from the beginning."
 
 _BY_REASON = {
@@ -156,8 +157,7 @@ def _after(attempt: Attempt, record: JobRecord, known: Circumstances) -> Remedy 
         where = "the stack" if seen.stack else "the last output"
         return Remedy(f"{_NATIVE} Find the call in {where}, and check that library's version against its dependencies.")
     if state == State.KILLED_BY_USER:
-        forced = "The job had to be killed. To let it save its work, have it check jobguard.should_stop(), or "
-        return Remedy(forced + "give it a longer grace.", resumes=False) if seen.forced else None
+        return Remedy(f"{_FORCED}, or give it a longer grace.", resumes=False) if seen.forced else None
     return _after_exception(record, known) if reason == "exception" else _after_exit(seen)
 
 
@@ -240,10 +240,7 @@ def _after_shutdown(attempt: Attempt, record: JobRecord, known: Circumstances) -
         return Remedy(f"Run it again once {_host(attempt)} takes jobs, or on another host.")
     said = [] if known.requeues else ['To ride out deployments at no cost in retries, set on_shutdown="requeue".']
     if attempt.evidence.forced:
-        said.append(
-            "The job had to be killed. To let it save its work, have it check jobguard.should_stop(), or give it and "
-            "its worker a longer grace."
-        )
+        said.append(f"{_FORCED}, or give it and its worker a longer grace.")
     said += [] if _goes_on(record) else [_REMEMBER]
     if not said:
         has_ended_so = record.state == State.ABORTED and attempt is record.attempts[-1]

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 
-from jobguard._model.records import Attempt, Change, Evidence, GpuRecord, Holder, JobRecord
+from jobguard._model.records import Attempt, CancelRequest, Change, Evidence, GpuRecord, Holder, JobRecord
 from jobguard._model.states import State
-from jobguard._model.text import one_line
+from jobguard._model.text import listed, one_line
 from jobguard._model.units import format_duration, format_size
 from jobguard._present import advice
 from jobguard._present.circumstances import UNKNOWN, Circumstances
@@ -93,8 +93,7 @@ def holding(holder: Holder) -> str:
 
 
 def some_of(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _NAMES_IN_TEXT} more" if len(names) > _NAMES_IN_TEXT else ""
-    return ", ".join(one_line(name, 512) for name in names[:_NAMES_IN_TEXT]) + more
+    return listed([one_line(name, 512) for name in names], _NAMES_IN_TEXT)
 
 
 def _use(peak: int, limit: int | None) -> str:
@@ -113,8 +112,7 @@ def evidence(record: JobRecord, now: datetime | None = None) -> list[tuple[str, 
     if record.unresponsive:
         rows.append(("Worker", "unresponsive: its heartbeat is overdue, so these figures may be old"))
     if cancel := record.cancel:
-        parts = (cancel.by and f"by {cancel.by}", cancel.host and f"from {cancel.host}", f"at {utc(cancel.at)}")
-        rows.append(("Cancelled", " ".join(filter(None, parts)) + (f": {cancel.reason}" if cancel.reason else "")))
+        rows.append(("Cancelled", _who_and_when(cancel) + (f": {cancel.reason}" if cancel.reason else "")))
     if (hook := record.hook) and hook.status != "done":
         tried = f" after {hook.tries} {'try' if hook.tries == 1 else 'tries'}" if hook.tries else ""
         rows.append(("on_end", f"{hook.status}{tried}" + (f": {hook.error}" if hook.error else "")))
@@ -133,12 +131,13 @@ def remembered_text(record: JobRecord) -> str:
     return ", ".join(f"{one_line(name, 60)}={one_line(value, 200)}" for name, value in values)
 
 
+def _who_and_when(act: CancelRequest | Change) -> str:
+    return " ".join(filter(None, (act.by and f"by {act.by}", act.host and f"from {act.host}", f"at {utc(act.at)}")))
+
+
 def _change_row(change: Change) -> tuple[str, str]:
-    parts = (change.by and f"by {change.by}", change.host and f"from {change.host}", f"at {utc(change.at)}")
-    who = one_line(" ".join(filter(None, parts)), 300)
-    return _CHANGE_LABELS.get(
-        change.kind, "Changed"
-    ), f"{who}: {options_text(change.options)}" if change.options else who
+    label, who = _CHANGE_LABELS.get(change.kind, "Changed"), one_line(_who_and_when(change), 300)
+    return label, f"{who}: {options_text(change.options)}" if change.options else who
 
 
 def _attempt_rows(attempt: Attempt, record: JobRecord, now: datetime | None) -> Iterator[tuple[str, str]]:
@@ -210,12 +209,12 @@ def attempt_line(attempt: Attempt) -> str:
 def attempts_with_advice(record: JobRecord, known: Circumstances, most: int) -> list[tuple[Attempt, str | None]]:
     """The last `most` attempts, each with its advice, unless a later one's or the job's next step says the same."""
     step = advice.for_job(record, known)
-    said, listed = [step.text if step else ""], []
+    said, shown = [step.text if step else ""], []
     for attempt in reversed(record.attempts[-most:]):
         text = advice.for_attempt(attempt, record, known) if is_past(attempt, record) else None
-        listed.append((attempt, None if text and any(text in later for later in said) else text))
+        shown.append((attempt, None if text and any(text in later for later in said) else text))
         said.append(text or "")
-    return listed[::-1]
+    return shown[::-1]
 
 
 def as_text(record: JobRecord, known: Circumstances = UNKNOWN) -> str:

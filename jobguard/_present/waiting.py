@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jobguard._model.placing import WHOLE, Gpu, Ledger, Machine, Needs, Spot
-from jobguard._model.text import one_line
+from jobguard._model.text import listed, one_line
 from jobguard._model.units import format_size
 
 _MOST_HOSTS, _MOST_HOLDERS = 3, 4
@@ -39,10 +39,6 @@ def spot_text(spot: Spot) -> str:
     return " and ".join([*parts, f"{format_size(spot.memory)} of RAM"] if spot.memory else parts)
 
 
-def _listed(texts: Sequence[str], most: int) -> str:
-    return ", ".join([*texts[:most], f"and {len(texts) - most} more"] if len(texts) > most else texts)
-
-
 def has_text(machine: Machine) -> str:
     sizes = [gpu.memory for gpu in machine.gpus if gpu.memory]
     gpus = _amount(len(machine.gpus), WHOLE) if machine.gpus else "no GPU"
@@ -62,7 +58,7 @@ def _on_host(run: str, needs: Needs, gpus: Sequence[Gpu], ledger: Ledger) -> str
     strangers = [
         f"a process that is no job's is filling GPU {gpu.number}" for gpu in gpus if gpu.foreign and needs.gpus
     ]
-    text = f"On {host}, {_listed([*strangers, *held], _MOST_HOLDERS)}." if held or strangers else f"{host} has room."
+    text = f"On {host}, {listed([*strangers, *held], _MOST_HOLDERS)}." if held or strangers else f"{host} has room."
     if reservation:
         whom = "this job" if reservation.run == run else one_line(reservation.job_id, 100)
         text += f" What comes free there is kept for {whom}."

@@ -6,9 +6,10 @@ import os
 from collections.abc import Iterator, Sequence
 
 from jobguard._cli.doctor.deployment import Deployment
-from jobguard._cli.doctor.findings import Finding, Level, listed
+from jobguard._cli.doctor.findings import Finding, Level
 from jobguard._model.placing import Gpu, Machine, Needs
 from jobguard._model.settings import Settings
+from jobguard._model.text import listed
 from jobguard._model.units import format_size
 from jobguard._present import waiting
 from jobguard._process.inventory import Inventory, visible_names

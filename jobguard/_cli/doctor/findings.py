@@ -20,8 +20,3 @@ class Finding:
     level: Level
     text: str
     fix: str | None = None
-
-
-def listed(names: list[str], most: int = 3) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more

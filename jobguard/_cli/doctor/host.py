@@ -9,9 +9,10 @@ from collections.abc import Iterator
 import psutil
 
 from jobguard._cli.doctor.deployment import Deployment
-from jobguard._cli.doctor.findings import Finding, Level, listed
+from jobguard._cli.doctor.findings import Finding, Level
 from jobguard._model.settings import Settings
 from jobguard._model.states import State
+from jobguard._model.text import listed
 from jobguard._model.units import format_size
 from jobguard._process.plan import Limits, Plan, Terms, Work
 from jobguard._process.starting.forking import ALWAYS_FORK

@@ -7,9 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from jobguard._cli.doctor.deployment import Deployment
-from jobguard._cli.doctor.findings import Finding, Level, listed
+from jobguard._cli.doctor.findings import Finding, Level
 from jobguard._engine.survey import Survey
 from jobguard._model.records import WorkerRecord
+from jobguard._model.text import listed
 from jobguard._model.units import format_size
 from jobguard._store import fleet
 from jobguard._store.store import Store

@@ -9,8 +9,9 @@ from typing import Any
 
 from redis import ResponseError
 
-from jobguard._cli.doctor.findings import Finding, Level, listed
+from jobguard._cli.doctor.findings import Finding, Level
 from jobguard._model.errors import StoreUnavailable
+from jobguard._model.text import listed
 from jobguard._model.units import format_duration, format_size
 from jobguard._store import aliases, fitness, listing
 from jobguard._store.outages import StoreRefused, reaching

@@ -9,8 +9,9 @@ from typing import Any
 from redis import Redis
 
 from jobguard._cli.doctor.deployment import Deployment
-from jobguard._cli.doctor.findings import Finding, Level, listed
+from jobguard._cli.doctor.findings import Finding, Level
 from jobguard._model.errors import ConfigError
+from jobguard._model.text import listed
 from jobguard._model.units import format_duration
 from jobguard._store.outages import reaching
 

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 import psutil
 
 from jobguard._cli.doctor.deployment import Deployment
-from jobguard._cli.doctor.findings import Finding, Level, listed
+from jobguard._cli.doctor.findings import Finding, Level
 from jobguard._model.errors import ConfigError
+from jobguard._model.text import listed
 from jobguard._process.starting import forking
 
 _INTO_THE_JOB = "from import time into the job."
