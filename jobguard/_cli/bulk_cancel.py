@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import sys
 import time
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import click
@@ -15,6 +15,7 @@ from jobguard._cli.common import Exit, print_json
 from jobguard._engine import bulk_cancel
 from jobguard._engine.arguments import cancel_request
 from jobguard._engine.client import Client
+from jobguard._model.records import JobRecord
 from jobguard._model.states import LIVE, State
 from jobguard._present import explain
 from jobguard._present.complaints import complain
@@ -57,7 +58,8 @@ def carry_out(order: Order, client: Client, *, as_json: bool) -> Exit:
         still = f" {len(stopping):,} {'is' if len(stopping) == 1 else 'are'} still stopping." if stopping else ""
         click.echo(f"Cancelled {_jobs(cancelled)}.{still}")
     if order.waits and stopping:
-        stopping = _wait(client, stopping, order.patience)
+        ended = {job_id for job_id, _ in wait_for_each(client, stopping, order.patience)}
+        stopping = [job_id for job_id in stopping if job_id not in ended]
         if not stopping and not as_json:
             click.echo("All have ended.")
     if as_json:
@@ -96,12 +98,12 @@ def _show(client: Client, selection: Selection, matched: int) -> None:
     click.echo(f"Matched {_jobs(matched)}: {running:,} running, {matched - running:,} waiting.", err=True)
 
 
-def _wait(client: Client, job_ids: list[str], patience: float | None) -> list[str]:
-    """Returns those that have still not ended."""
-    deadline, late = patience and time.monotonic() + patience, []
+def wait_for_each(client: Client, job_ids: Iterable[str], patience: float | None) -> Iterator[tuple[str, JobRecord]]:
+    """The id and the record of each job that ends in time. They all share the one deadline."""
+    deadline = patience and time.monotonic() + patience
     for job_id in job_ids:
-        with contextlib.suppress(TimeoutError):
-            client.wait(job_id, deadline and max(0, deadline - time.monotonic()))
+        try:
+            record = client.wait(job_id, deadline and max(0, deadline - time.monotonic()))
+        except TimeoutError:
             continue
-        late.append(job_id)
-    return late
+        yield job_id, record

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import time
 from typing import Any
 
 import click
@@ -81,13 +79,12 @@ def cancel(
         groups = [job_id for job_id, record in zip(wanted, records, strict=True) if record.id != job_id]
         members = {one for group in groups for one in client._store.members_of(group)} - {one.id for one in records}
         records += [one.record for one in client._store.read_together(sorted(members)).values() if one.cancel_requested]
-    deadline = patience and time.monotonic() + patience
-    for index, record in enumerate(records):
-        if waits and not record.state.terminal:
-            with contextlib.suppress(TimeoutError):
-                records[index] = client.wait(record.id, deadline and max(0, deadline - time.monotonic()))
-                if not as_json:
-                    _print(records[index])
+        live, ended = [record.id for record in records if not record.state.terminal], {}
+        for job_id, record in bulk_cancel.wait_for_each(client, live, patience):
+            ended[job_id] = record
+            if not as_json:
+                _print(record)
+        records = [ended.get(record.id, record) for record in records]
     if as_json:
         print_json([record.to_dict() for record in records])
     if waits and (late := [record.id for record in records if not record.state.terminal]):

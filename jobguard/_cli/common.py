@@ -14,6 +14,9 @@ from jobguard._cli.apps import import_from_current_folder
 from jobguard._model.errors import ConfigError, JobguardError, JobNotFound, StoreUnavailable
 from jobguard._model.records import Attempt, JobRecord
 from jobguard._model.units import unquote
+from jobguard._present.complaints import complain
+from jobguard._store import health
+from jobguard._store.store import Store
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -47,10 +50,20 @@ def attempt_numbered(record: JobRecord, number: int) -> Attempt:
     raise ConfigError(f"Job {record.id} has no attempt {number} on record. It has: {kept}.")
 
 
+def note_full_redis(store: Store) -> None:
+    """For a listing with something unresponsive in it: a full Redis refuses the heartbeats of healthy workers too."""
+    if text := health.why_full(store):
+        complain(text)
+
+
+def redis_url_from_environment() -> str | None:
+    return unquote(os.environ.get("JOBGUARD_REDIS_URL", "")) or None
+
+
 def _redis_url(ctx: click.Context, parameter: click.Parameter, given: str | None) -> str | None:
     # The flag may also stand before the command's name.
     before = ctx.parent and ctx.parent.params.get("redis_url")
-    url = given or before or unquote(os.environ.get("JOBGUARD_REDIS_URL", "")) or None
+    url = given or before or redis_url_from_environment()
     if url and "credential_provider=" in url:
         import_from_current_folder()
     return url

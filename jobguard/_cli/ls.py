@@ -13,7 +13,7 @@ from rich.live import Live
 from rich.text import Text
 
 from jobguard._cli import filters, table
-from jobguard._cli.common import json_option, print_json, redis_option
+from jobguard._cli.common import json_option, note_full_redis, print_json, redis_option
 from jobguard._cli.terminal import Terminal
 from jobguard._engine.client import Client
 from jobguard._model.errors import StoreUnavailable
@@ -24,7 +24,6 @@ from jobguard._model.text import one_line
 from jobguard._model.units import parse_duration
 from jobguard._present import explain
 from jobguard._present.complaints import complain
-from jobguard._store import health
 
 _REFRESH = 1.0
 _NO_JOBS = "No jobs match."
@@ -77,8 +76,8 @@ def ls(
 
     records, terminal = fetch(), Terminal()
     filters.note_blindness(client, selection)
-    if any(record.unresponsive for record in records) and (full_redis := health.why_full(client._store)):
-        complain(full_redis)  # which refuses the heartbeats of workers that are well
+    if any(record.unresponsive for record in records):
+        note_full_redis(client._store)
     if watch and terminal.is_terminal and not terminal.is_dumb_terminal and not as_json:
         _watch_live(_readings(records, fetch), terminal, values)
     elif watch:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import signal
 import socket
 import sys
@@ -13,7 +12,6 @@ import click
 from jobguard._cli.common import redis_option
 from jobguard._model.errors import ConfigError
 from jobguard._model.settings import check_environment
-from jobguard._model.units import unquote
 
 _THREADS = 8  # a request may wait 3 s while a lost worker is confirmed
 
@@ -38,13 +36,13 @@ def web(host: str, port: int, read_only: bool, allow_host: tuple[str, ...], redi
     try:
         import waitress
 
-        from jobguard._web.access import MAKE_A_TOKEN, is_loopback
+        from jobguard._web.access import MAKE_A_TOKEN, is_loopback, token_from_environment
         from jobguard._web.app import create_app
     except ImportError:
         raise ConfigError("The web page needs Flask and waitress. Install jobguard's `web` extra.") from None
 
     check_environment()
-    token = unquote(os.environ.get("JOBGUARD_WEB_TOKEN", ""))
+    token = token_from_environment()
     if not token and not is_loopback(host):
         raise ConfigError(
             f"--host {host} would let other machines read and cancel jobs. Set JOBGUARD_WEB_TOKEN first. {MAKE_A_TOKEN}"

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import replace
 
 import click
 
 from jobguard._cli import screen
-from jobguard._cli.common import attempt_numbered, json_option, print_json, redis_option
+from jobguard._cli.common import attempt_numbered, json_option, print_json, redis_option, redis_url_from_environment
 from jobguard._cli.terminal import Terminal
 from jobguard._engine.client import Client
-from jobguard._model.units import unquote
 from jobguard._present import advice, explain
 from jobguard._present.comparison import comparison
 from jobguard._present.remedies import Advice
@@ -63,7 +61,7 @@ def why(job_id: str, full: bool, number: int | None, as_json: bool, redis_url: s
 
 def _for_this_redis(step: Advice, url: str | None) -> Advice:
     """A command that is copied has to reach the Redis that the flag named. A password is never printed."""
-    if not step.command or not url or url == unquote(os.environ.get("JOBGUARD_REDIS_URL", "")):
+    if not step.command or not url or url == redis_url_from_environment():
         return step
     if "@" in url or "?" in url or not url.isprintable():
         return replace(step, text=f"{step.text} Add your --redis-url to this command:")

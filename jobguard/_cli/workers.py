@@ -7,15 +7,14 @@ from collections.abc import Iterator, Sequence
 import click
 from rich.text import Text
 
-from jobguard._cli.common import json_option, print_json, redis_option
+from jobguard._cli.common import json_option, note_full_redis, print_json, redis_option
 from jobguard._cli.terminal import Terminal
 from jobguard._engine.client import Client
 from jobguard._model.records import GpuRecord
 from jobguard._model.text import one_line
 from jobguard._model.units import format_size
 from jobguard._present import explain
-from jobguard._present.complaints import complain
-from jobguard._store import health, listing
+from jobguard._store import listing
 
 _STYLES = {"ready": "green", "draining": "yellow", "cordoned": "red", "unresponsive": "bold yellow"}
 _GAP = "  "
@@ -36,8 +35,8 @@ def workers(as_json: bool, redis_url: str | None) -> None:
     """
     client = Client(redis_url)
     records = client.list_workers()
-    if any(record.state == "unresponsive" for record in records) and (full_redis := health.why_full(client._store)):
-        complain(full_redis)  # which refuses the heartbeats of workers that are well
+    if any(record.state == "unresponsive" for record in records):
+        note_full_redis(client._store)
     if as_json:
         print_json([record.to_dict() for record in records])
         return

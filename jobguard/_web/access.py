@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hmac
 import ipaddress
+import os
 import re
 import socket
 from collections.abc import Iterable
@@ -13,11 +14,16 @@ from flask import Response, abort, current_app, redirect, render_template, reque
 from flask.typing import ResponseReturnValue
 
 from jobguard._model.errors import ConfigError
+from jobguard._model.units import unquote
 
 _SHORTEST_TOKEN = 16
 _SIGNED_IN_FOR = 30 * 86400
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+?)\.?)(?::\d+)?")
 MAKE_A_TOKEN = "Make one with: python -c 'import secrets; print(secrets.token_urlsafe())'"
+
+
+def token_from_environment() -> str | None:
+    return unquote(os.environ.get("JOBGUARD_WEB_TOKEN", "")) or None
 
 
 def _ip_address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -13,10 +12,9 @@ from werkzeug.exceptions import HTTPException
 from jobguard._engine.client import Client
 from jobguard._model.errors import ConfigError, JobNotFound, StoreUnavailable
 from jobguard._model.states import State
-from jobguard._model.units import unquote
 from jobguard._store.outages import StoreRefused
 from jobguard._web import browsing, showing
-from jobguard._web.access import Access
+from jobguard._web.access import Access, token_from_environment
 from jobguard._web.changing import Forms
 from jobguard._web.job_pages import JobPages
 from jobguard._web.pages import Pages
@@ -47,7 +45,7 @@ def create_app(
     `token` defaults to `JOBGUARD_WEB_TOKEN`. With neither a token nor `allowed_hosts`, it answers this machine
     alone. With `allowed_hosts` and no token, whatever stands in front of it has to sign people in.
     """
-    access = Access(token or unquote(os.environ.get("JOBGUARD_WEB_TOKEN", "")) or None, allowed_hosts)
+    access = Access(token or token_from_environment(), allowed_hosts)
     client = Client(url_or_redis)
     pages, job_pages, forms = Pages(client), JobPages(client), Forms(client, read_only=read_only)
 

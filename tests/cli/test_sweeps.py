@@ -4,8 +4,9 @@ from dataclasses import replace
 import pytest
 
 from jobguard._job import reports
+from jobguard._model.placing import Machine
 from jobguard._model.states import State
-from jobguard._store import ranking
+from jobguard._store import fleet, ranking
 from jobguard._store.listing import Selection
 from jobguard._store.requests import Job
 from jobguard._store.store import PREFIX
@@ -197,3 +198,18 @@ def test_why_and_ls_name_a_full_redis(cli, server, client):
         assert "free slot" not in text
         assert "unresponsive" not in text
     assert "is full" in cli("ls").stderr
+
+
+def test_workers_names_a_full_redis_only_if_a_worker_has_fallen_silent(cli, server, client):
+    profile = fleet.Profile("worker", "node", ("gpu",), ("gpu",), Machine((), 1), "1")
+    fleet.report(client._store, "worker", profile, has_reported=False)
+    raw = server.client()
+
+    def complaint(seconds_later):
+        raw.config_set("maxmemory", 0)
+        raw.zincrby(f"{PREFIX}workers", seconds_later, "worker")
+        raw.config_set("maxmemory", 1)
+        return cli("workers").stderr
+
+    assert complaint(3600) == ""
+    assert "is full" in complaint(-3620)
