@@ -52,7 +52,8 @@ def carry_out(order: Order, client: Client, *, as_json: bool) -> Exit:
     only = shown if bulk_cancel.is_joined_by_starting(selection) else None
     cancelled = bulk_cancel.cancel_all(client._store, selection, request, only=only) if matched else 0
     stopping = [one.id for one in listing.live(client._store, replace(selection, states=[State.STOPPING]))]
-    if selection.states and not selection.among([State.RUNNING, State.STOPPING]):  # someone else is stopping those
+    # A cancel of queued jobs alone leaves none stopping. Any that are were stopped by someone else, so don't wait.
+    if selection.states and not selection.among([State.RUNNING, State.STOPPING]):
         stopping = []
     if matched and not as_json:
         still = f" {len(stopping):,} {'is' if len(stopping) == 1 else 'are'} still stopping." if stopping else ""

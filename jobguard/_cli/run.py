@@ -139,6 +139,7 @@ def _exit_status(record: JobRecord, relay: Relay) -> int:
         return 128 + signal.SIGKILL
     if record.state == State.TIMEOUT:
         return _TIMED_OUT
-    # One that was handed the signal has given its answer to it. One that asks should_stop() never saw it.
+    # A command that got the signal and then exited with 0 chose that status, so it stands. One that calls
+    # should_stop() is told through that and never gets the signal, so its 0 only means that it returned early.
     answered = relay.signum and record.reason == "signal" and not relay.cooperative
     return Exit.OK if answered and status is not None else 128 + (relay.signum or signal.SIGTERM)

@@ -58,6 +58,7 @@ def web(host: str, port: int, read_only: bool, allow_host: tuple[str, ...], redi
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # it warns of every request that has to wait
-    signal.signal(signal.SIGTERM, lambda signum, frame: sys.exit(0))  # as a container's first process, we have none
+    # A container's first process ignores SIGTERM unless it has a handler, so `docker stop` would have to kill it.
+    signal.signal(signal.SIGTERM, lambda signum, frame: sys.exit(0))
     click.echo(f"Serving jobs at http://{shown}:{listener.getsockname()[1]}/" + (" (read-only)" if read_only else ""))
     waitress.serve(app, sockets=[listener], threads=_THREADS, ident="jobguard", max_request_body_size=1 << 20)

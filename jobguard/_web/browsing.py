@@ -77,7 +77,8 @@ def _sections(client: Client, selection: Selection, rows: int, after: Place | No
     waiting, running, ended = (
         _section(client, name, selection, rows, after) for name in ("waiting", "running", "ended")
     )
-    # An earlier ending is that of a job which RQ has again.
+    # Only an ending since the reading began replaces a live row. A job with an older ending that is also listed as
+    # live has been enqueued in RQ again, and both rows are true.
     just_ended = {record.id for record in ended.records if record.ended_at and record.ended_at.timestamp() >= began}
     started = just_ended | {record.id for record in running.records}
     return [_without(running, just_ended), _without(waiting, started), ended]

@@ -14,7 +14,7 @@ from jobguard._model.states import LIVE
 from jobguard._present import advice
 
 _SAMPLE = 10
-# What the form for resuming takes. It always shows the first two, and the others where the advice names them.
+# The resume form always shows _USUAL_FIELDS, and adds any option that the advice proposes. It accepts all of _FIELDS.
 _USUAL_FIELDS = ("max_memory", "max_runtime")
 _FIELDS = (*_USUAL_FIELDS, "soft_max_memory", "max_gpu_memory", "needs_memory", "retry_on", "on_shutdown")
 
