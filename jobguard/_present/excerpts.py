@@ -9,6 +9,10 @@ from jobguard._model.text import printable
 
 LINES_IN_TEXT = 15
 
+_DUMP_HEADING = re.compile(r"(Current thread.*|Thread 0x.*|Stack )\(most recent call first\):")
+# PyTorch appends its C++ stack to an exception's message.
+_CPP_STACK = re.compile(r"Exception raised from .*\(most recent call first\):|frame #\d+: .*|<omitting python frames>")
+
 
 def last_output(record: JobRecord) -> list[tuple[str, str]]:
     """Each stream apart, so that a chatty one can't bury the other's last words."""
@@ -26,13 +30,15 @@ def stack_lines(stack: str, most: int) -> list[str]:
     """The part of a stack that says where the job was, within `most` lines."""
     lines = [line for line in printable(stack).splitlines() if line.strip()]
     lines = [line for line in lines if not line.startswith("Extension modules:")]
-    if "(most recent call first)" not in stack:
+    heads = [index for index, line in enumerate(lines) if _DUMP_HEADING.fullmatch(line)]
+    if not heads:
+        if len(lines) > most:  # the end is kept, and the C++ frames would push the exception out of it
+            lines = [line for line in lines if not _CPP_STACK.fullmatch(line)]
         return lines if len(lines) <= most else ["...", *lines[1 - most :]]
     # faulthandler puts the innermost frame first, and the thread that matters among the others.
-    heads = [index for index, line in enumerate(lines) if line.endswith("(most recent call first):")]
     threads = [lines[start:end] for start, end in zip(heads, [*heads[1:], len(lines)], strict=True)]
     threads.sort(key=lambda thread: not thread[0].startswith("Current"))
-    lines = lines[: heads[0] if heads else None] + [line for thread in threads for line in _job_frames(thread)]
+    lines = lines[: heads[0]] + [line for thread in threads for line in _job_frames(thread)]
     return lines if len(lines) <= most else [*lines[: most - 1], "..."]
 
 

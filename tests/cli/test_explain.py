@@ -53,6 +53,16 @@ def test_a_shortened_stack_keeps_the_innermost_frame_of_the_thread_that_crashed(
     assert excerpts.stack_lines(f"Traceback (most recent call last):\n{frames}ValueError", 4)[-1] == "ValueError"
 
 
+def test_a_shortened_traceback_keeps_an_exception_that_has_a_cpp_stack():
+    python = "".join(f'  File "train.py", line {n}, in step\n' for n in range(30))
+    cpp = "".join(f"frame #{n}: c10::Error::Error() + 0x57 (0x7f2a in libc10.so)\n" for n in range(30))
+    heading = "Exception raised from check at CUDAException.cpp:43 (most recent call first):"
+    stack = f"Traceback (most recent call last):\n{python}RuntimeError: CUDA error\n{heading}\n{cpp}"
+
+    assert excerpts.stack_lines(stack, 3) == ["...", '  File "train.py", line 29, in step', "RuntimeError: CUDA error"]
+    assert excerpts.stack_lines(stack, 200) == stack.splitlines()
+
+
 def test_the_chart_loses_no_spike():
     curve = [(second, 100 if second == 501 else 10) for second in range(1000)]
 
