@@ -9,7 +9,7 @@ from jobguard._present import forecasts
 from jobguard._present.circumstances import Circumstances
 from jobguard._present.figures import NEAR_THE_LIMIT
 from jobguard._present.forecasts import Shape
-from jobguard._present.remedies import Remedy, retries, typed_size
+from jobguard._present.remedies import Remedy, already_raised, retries, typed_size
 
 _MARGIN = 1.25  # over a need that has been measured or forecast
 _WORTH_RAISING = 1.1
@@ -20,7 +20,7 @@ _FACTORS = {Shape.LEVEL: 1.5, Shape.LEAK: 2, Shape.SPIKE: 4, Shape.CLIMB: 4}
 def after_oom(attempt: Attempt, record: JobRecord, known: Circumstances) -> Remedy:
     seen = attempt.evidence
     if attempt.reason == "gpu":
-        return _after_gpu(seen)
+        return _after_gpu(seen, known)
     if attempt.reason == "soft-limit":
         return _after_soft_limit(attempt, record, known)
     if attempt.reason == "limit" and seen.memory_limit:
@@ -90,16 +90,21 @@ def _diagnosis(attempt: Attempt, record: JobRecord, known: Circumstances, passed
     return " ".join(said), max(_MARGIN * passed, *measured) if measured else _FACTORS[shape] * passed
 
 
+def _is_worth_raising(limit: int, size: str, most: int) -> bool:
+    """`size` has been rounded down to fit within `most`, which may have taken it below the limit."""
+    return most >= _WORTH_RAISING * limit and parse_size(size) > limit
+
+
 def _raise(text: str, wanted: float, limit: int, known: Circumstances) -> Remedy:
     """Propose `wanted` as `max_memory`, or as much of it as the job could be given."""
     most = known.most_memory
-    if most and most < _WORTH_RAISING * limit:
+    size = typed_size(wanted, at_most=most)
+    if most and not _is_worth_raising(limit, size, most):
         return Remedy(
             f"{text} It can be given no more than {format_size(most)} here, so have it hold less data at once, or "
             "give it a larger host.",
             resumes=False,
         )
-    size = typed_size(wanted, at_most=most)
     options = {"max_memory": size}
     # Without this it might start on too small a host again, or with only the RAM set aside that it has outgrown.
     outgrown = (known.host_memory, known.overrides.get("needs_memory") if known.can_resume else None)
@@ -139,15 +144,19 @@ def _after_soft_limit(attempt: Attempt, record: JobRecord, known: Circumstances)
         text += ' Until it is found, set retry_on={"oom": 5}, so that the job goes on in a fresh process each time.'
         return Remedy(text, retries(known, State.OOM, 5))
     most = known.most_memory and int(known.most_memory / _MARGIN)
-    if not wanted or (most and most < _WORTH_RAISING * _reached(attempt.evidence)):
+    size = typed_size(wanted, at_most=most)
+    if not wanted or (most and not _is_worth_raising(_reached(attempt.evidence), size, most)):
         return Remedy(f"{text} Have the job hold less data at once, or give it a larger host.", resumes=False)
-    options = {"soft_max_memory": typed_size(wanted, at_most=most)}
+    if raised := already_raised("soft_max_memory", parse_size(size), known):
+        return Remedy(f"{text} {raised}")
+    options = {"soft_max_memory": size}
     # The soft limit is of use only with room above it to save in.
-    hard, above = _limit_now(record, known), _MARGIN * parse_size(options["soft_max_memory"])
-    if hard and hard < above:
-        options["max_memory"] = typed_size(above, at_most=known.most_memory)
+    hard, above = _limit_now(record, known), _MARGIN * parse_size(size)
+    higher = typed_size(above, at_most=known.most_memory)
+    if hard and hard < min(above, parse_size(higher)):
+        options["max_memory"] = higher
     both = ", and max_memory with it" if "max_memory" in options else ""
-    return Remedy(f"{text} Raise soft_max_memory (try {options['soft_max_memory']}){both}.", options)
+    return Remedy(f"{text} Raise soft_max_memory (try {size}){both}.", options)
 
 
 def _after_kernel(attempt: Attempt, record: JobRecord, known: Circumstances) -> Remedy:
@@ -162,10 +171,12 @@ def _after_kernel(attempt: Attempt, record: JobRecord, known: Circumstances) -> 
     )
 
 
-def _after_gpu(seen: Evidence) -> Remedy:
+def _after_gpu(seen: Evidence, known: Circumstances) -> Remedy:
     limit, peak = seen.gpu_memory_limit, seen.peak_gpu_memory or 0
     if limit and peak > limit:
         size = typed_size(max(1.5 * limit, _MARGIN * peak))
+        if raised := already_raised("max_gpu_memory", parse_size(size), known):
+            return Remedy(f"It passed its limit on GPU memory. {raised}")
         return Remedy(
             f"Use a smaller batch, or raise max_gpu_memory (try {size}). JAX and TensorFlow take most of a GPU at "
             "once, unless their preallocation is turned off.",

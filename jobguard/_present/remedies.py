@@ -72,6 +72,16 @@ def acted_on(remedy: Remedy, record: JobRecord, known: Circumstances) -> Advice:
     return Advice(text)
 
 
+def already_raised(option: str, proposed: float, known: Circumstances) -> str | None:
+    """Says so if the job's limit has been lifted or raised that far, since the proposal could then only lower it."""
+    if option not in known.overrides:
+        return None
+    now = known.overrides[option]
+    if now is None:
+        return f"{option} has since been lifted."
+    return f"{option} has since been raised to {_value_text(option, now)}." if now >= proposed else None
+
+
 def retries(known: Circumstances, state: str, count: int) -> dict[str, str]:
     """`retry_on` is replaced whole, so the job's counts for other states are repeated."""
     return {"retry_on": ",".join(f"{name}={n}" for name, n in {**known.retry_on, state: count}.items())}

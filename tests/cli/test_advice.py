@@ -116,6 +116,35 @@ def test_a_new_limit_fits_a_host():
     assert advised(job, host_memory=LIMIT, most_memory=LIMIT).command == ()
 
 
+@pytest.mark.parametrize(
+    ("ended", "option", "too_little", "ample"),
+    [
+        (attempt("timeout", "runtime"), "max_runtime", 110, 48 * 3600),
+        (attempt("oom", "gpu", gpu_memory_limit=LIMIT, peak_gpu_memory=LIMIT + 1), "max_gpu_memory", LIMIT, 9 * LIMIT),
+        (attempt("oom", "soft-limit", peak_memory=LIMIT, memory_curve=LEVEL), "soft_max_memory", LIMIT, 9 * LIMIT),
+        (oom(LEVEL), "max_memory", LIMIT, 9 * LIMIT),
+    ],
+)
+def test_a_limit_that_was_raised_during_the_grace_is_not_lowered_again(ended, option, too_little, ample):
+    assert option in advised(record(ended), overrides={option: too_little}).options
+    for value, words in ((ample, "raised to"), (None, "lifted")):
+        step = advised(record(ended), overrides={option: value})
+        assert f"{option} has since been {words}" in step.text
+        assert step.command_line == "jobguard resume 7"
+
+
+def test_rounding_to_fit_a_host_lowers_no_limit():
+    size = 4200 * MIB
+    hard = record(attempt(memory_limit=size, peak_memory=size))
+    soft = record(attempt("oom", "soft-limit", memory_limit=8000 * MIB, peak_memory=size))
+
+    assert advised(hard, most_memory=5000 * MIB).options == {}
+    assert advised(soft, most_memory=6000 * MIB).options == {}
+    assert advised(soft, most_memory=8100 * MIB).options == {"soft_max_memory": "6GiB"}
+    over = record(attempt("oom", "soft-limit", memory_limit=7300 * MIB, peak_memory=size))
+    assert advised(over, most_memory=8100 * MIB).options == {"soft_max_memory": "6GiB"}
+
+
 def test_an_option_that_is_set_is_not_proposed():
     lost, shut_down = (record(attempt("aborted", why)) for why in ("worker-lost", "worker-shutdown"))
     soft = attempt("oom", "soft-limit", peak_memory=LIMIT, memory_curve=LEAK)
