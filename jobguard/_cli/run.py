@@ -61,7 +61,7 @@ def run(
     if not command:
         raise click.UsageError("No command was given. Put it after --.")
     check_environment()
-    chosen = options.resolve(options.parse_layer({**options.environment_layer(), **option_flags.parsed(given)}))
+    chosen = options.resolve(options.environment_layer(), options.parse_layer(option_flags.parsed(given)))
     job = Job(
         uuid.uuid4().hex[:12] if job_id is None else checked_id(job_id),
         one_line(name or os.path.basename(command[0]), 200),

@@ -57,6 +57,14 @@ def test_a_flag_beats_the_environment(alone):
     assert alone("run", "--max-runtime", "none", "sleep", "0.3", JOBGUARD_MAX_RUNTIME="0.1").returncode == 0
 
 
+def test_memory_limits_that_contradict_each_other_are_refused_only_from_one_place(alone):
+    two_places = alone("run", "--max-memory", "4GiB", "true", JOBGUARD_SOFT_MAX_MEMORY="7GiB")
+    one_place = alone("run", "--max-memory", "4GiB", "--soft-max-memory", "7GiB", "true")
+
+    assert (two_places.returncode, one_place.returncode) == (0, 2)
+    assert all("is not below max_memory" in result.stderr for result in (two_places, one_place))
+
+
 def test_a_mistake_starts_nothing(alone):
     (alone.folder / "data").touch()
     mistakes = [(["no-such-program"], 127), (["./data"], 126), (["--max-memory", "8 bananas", "touch", "ran"], 2)]
