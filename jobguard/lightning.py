@@ -44,10 +44,18 @@ class GuardCallback(_Callback):  # type: ignore[misc]
     Put this callback last in the list, so that the others have seen the step before it is saved.
     """
 
-    # These defaults serve a subclass that doesn't call `__init__`.
+    # These defaults serve a subclass that doesn't call `__init__`, in the hooks that come before any training.
     _dirpath: str | None = None
     _remember_as, _save_on_cancel = "checkpoint", True
     _saves: Saves | None = None
+    _fitting = _stopped = False
+    _total: int | None = None
+    _loss: Any = None
+    _checkpoint: str | None = None
+
+    @functools.cached_property
+    def _reporter(self) -> training.Reporter:
+        return training.Reporter()
 
     def __init__(
         self,
@@ -63,9 +71,7 @@ class GuardCallback(_Callback):  # type: ignore[misc]
 
     def _reset(self) -> None:
         self._fitting = self._stopped = False
-        self._total: int | None = None
-        self._loss: Any = None
-        self._checkpoint: str | None = None
+        self._total = self._loss = self._checkpoint = None
         self._reporter = training.Reporter()
         self._step_before_batch = 0
         self._shared_validation_batches: float = 0

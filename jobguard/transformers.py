@@ -30,9 +30,18 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
     The Trainer lets no callback cut an evaluation short, so the job's `grace` has to cover one.
     """
 
-    # These defaults serve a subclass that doesn't call `__init__`.
+    # These defaults serve a subclass that doesn't call `__init__`, in the hooks that come before any training.
     _remember_as, _save_on_cancel = "checkpoint", True
     _lifted_limit: int | None = None
+    _training = False
+
+    @functools.cached_property
+    def _info(self) -> dict[str, Any]:
+        return {}
+
+    @functools.cached_property
+    def _reporter(self) -> training.Reporter:
+        return training.Reporter()
 
     def __init__(self, *, remember_as: str = "checkpoint", save_on_cancel: bool = True) -> None:
         self._remember_as, self._save_on_cancel = remember_as, save_on_cancel
@@ -41,7 +50,7 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
     def _reset(self) -> None:
         self._training = self._stopping = self._stop_needs_saving = False
         self._saved_step: int | None = None
-        self._info: dict[str, Any] = {}
+        self._info = {}
         self._reporter = training.Reporter()
         self._checkpoints = checkpoints.Checkpoints(self._remember_as)
 
