@@ -180,6 +180,10 @@ def test_a_green_pool_and_a_time_limit_that_comes_first(examine, write_app):
     assert "task_time_limit of 5 min stops train before its max_runtime of 6 h" in found.said("timeouts", "problem")
 
 
+def test_a_pool_may_be_named_with_no_celery_app(examine):
+    assert examine("--import", "json", "-P", "prefork").said("fork", "ok")
+
+
 def test_cuda_started_at_import(examine, write_app, tmp_path):
     driver = (
         "static int up; int cuInit(int f) { up = 1; return 0; } int cuDeviceGetCount(int *n) { return up ? 0 : 3; }"

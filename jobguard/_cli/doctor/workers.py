@@ -54,7 +54,7 @@ def _started_at_import(deployment: Deployment) -> Iterator[Finding]:
     elif forking.must_spawn("auto"):
         text = f"Importing the code starts the runtime of JAX or TensorFlow, {spawned}"
         yield Finding("fork", Level.WARNING, text, f"Move their first operation {_INTO_THE_JOB}")
-    elif deployment.pool and (found := _left_by_imports(deployment, deployment.pool)):
+    elif deployment.app and deployment.pool and (found := _left_by_imports(deployment, deployment.pool)):
         text = f"Importing the code leaves {found}, {spawned}"
         yield Finding("fork", Level.WARNING, text, f"Move its first use {_INTO_THE_JOB}")
     if _openmp_has_threads():
