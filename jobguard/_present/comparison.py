@@ -15,8 +15,8 @@ _ALIKE = 0.1  # figures within this share of each other count as the same
 
 
 def comparison(record: JobRecord) -> list[str]:
-    """What the attempts that ended badly have in common. Empty unless there are at least two."""
-    bad = [attempt for attempt in record.attempts if attempt.state.terminal and attempt.state != State.SUCCEEDED]
+    """What the attempts that went wrong have in common. Empty unless there are at least two."""
+    bad = [attempt for attempt in record.attempts if _went_wrong(attempt)]
     if len(bad) < 2:
         return []
     each = "Both attempts" if len(bad) == 2 else f"All {len(bad)} attempts"
@@ -41,6 +41,12 @@ def comparison(record: JobRecord) -> list[str]:
     if min(times) >= 10 and _alike(times):  # shorter ones are alike for no better reason than start-up
         lines.append(f"{each} lasted about the same time, {format_duration(max(times))}.")
     return lines
+
+
+def _went_wrong(attempt: Attempt) -> bool:
+    """A cancel or a worker's shutdown stops a healthy job, so where and when it came says nothing of a fault."""
+    was_stopped = attempt.state == State.KILLED_BY_USER or attempt.reason == "worker-shutdown"
+    return attempt.state.terminal and attempt.state != State.SUCCEEDED and not was_stopped
 
 
 def _compare_steps(bad: list[Attempt], each: str) -> list[str]:

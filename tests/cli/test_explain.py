@@ -1,5 +1,7 @@
 from dataclasses import replace
 
+import pytest
+
 from jobguard import JobRecord, State
 from jobguard._model.records import Attempt, Evidence, Progress
 from jobguard._present import excerpts, explain
@@ -32,6 +34,14 @@ def test_attempts_are_called_alike_only_when_they_are():
     unlike = comparison(record(first, attempt("crashed", "segfault", host="gpu-2", step=9, peak_memory=MIB)))
     assert len(unlike) == 3
     assert all("different" in line for line in unlike)
+
+
+@pytest.mark.parametrize("ending", [("killed-by-user", "cancel"), ("aborted", "worker-shutdown")])
+def test_an_attempt_that_was_only_stopped_is_not_compared(ending):
+    failed, stopped = attempt(step=40), attempt(*ending, host="gpu-2", step=41)
+
+    assert comparison(record(failed, stopped)) == []
+    assert "Both attempts that went wrong ran on the same host, gpu-1." in comparison(record(failed, stopped, failed))
 
 
 def test_the_plain_text_has_every_part_and_no_control_characters():
