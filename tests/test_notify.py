@@ -16,9 +16,9 @@ import pytest
 from devtools.servers._ports import HOST, ReservedPort
 from jobguard import ConfigError
 from jobguard._notify.notifier import Notifier, Pace
-from jobguard._present import explain
+from jobguard._present import advice, explain
 from jobguard._store.endings import Schedule
-from jobguard._store.store import Store
+from jobguard._store.store import PREFIX, Store
 from tests.apps import jobs
 from tests.placing.test_hosts import Hosts, blame_a
 from tests.support.waiting import PATIENCE, until
@@ -285,9 +285,44 @@ def test_a_job_s_text_adds_no_header_markup_or_mention(notify, records, smtp, we
     mail, post = smtp.mail(), webhook.post()
 
     assert (mail.recipients, mail["Bcc"], mail.get_content_type()) == (["team@example.com"], None, "text/plain")
-    assert mail.get_content().splitlines() == explain.as_text(records.store.read("a").record).splitlines()
+    record = records.store.read("a").record
+    whole = f"{explain.as_text(record)}\n\nNext step: {advice.for_job(record)}"
+    assert mail.get_content().splitlines() == whole.splitlines()
     assert not any(mark in post["title"] + post["message"] for mark in ("<", ">", "@", "*", " _b", "`", "]("))
     assert "max_memory" in post["message"]
+
+
+def notify_of_a_resumable_job(notifier, records, job_id, **details):
+    records.ended(job_id, **details)
+    records.store.redis.set(f"{PREFIX}resumable:{records.store.read(job_id).run}", "the job's message")
+    notifier.stop(PATIENCE)
+
+
+@pytest.mark.parametrize(
+    ("length", "start", "end"),
+    [
+        (400, "Job train[a]: failed", 'set retry_on={"failed": 2}.\njobguard resume a'),
+        (100, "Next step: Fix", "...\njobguard resume a"),
+    ],
+)
+def test_a_message_that_is_cut_keeps_its_next_step(notify, records, webhook, tmp_path, monkeypatch, length, start, end):
+    shorten = f"from apprise.plugins.custom_json import NotifyJSON; NotifyJSON.body_maxlen = {length}"
+    (tmp_path / "sitecustomize.py").write_text(shorten)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+
+    notify_of_a_resumable_job(notify(webhook.url, look=3600), records, "a", stdout="chatter\n" * 100, message="x" * 500)
+
+    text = webhook.post()["message"]
+    assert (text[: len(start)], text[-len(end) :]) == (start, end)
+    assert len(webhook.post()["title"] + text) <= length
+
+
+def test_a_command_that_look_alikes_would_change_is_only_in_the_mail(notify, records, smtp, webhook):
+    notify_of_a_resumable_job(notify(f"{smtp.url} {webhook.url}", look=3600), records, "_a@b#1")
+
+    assert smtp.mail().get_content().splitlines()[-1] == "jobguard resume '_a@b#1'"
+    assert "Next step: " in webhook.post()["message"]
+    assert "jobguard resume" not in webhook.post()["message"]
 
 
 def test_a_redis_that_comes_back_empty_loses_no_later_ending(notify, records, server, webhook):

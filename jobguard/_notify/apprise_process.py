@@ -42,6 +42,20 @@ class _AppriseLog(logging.Handler):
         return next(known, "it did not accept the message")
 
 
+def _cut(text: str, room: int) -> str:
+    if len(text) <= room:
+        return text
+    return text[: room - 3] + "..." if room > 3 else ""
+
+
+def _fitted(body: str, next_step: str, command: str, room: int) -> str:
+    """The body is cut first, and then the next step. A part of a command could still run, so it is whole or absent."""
+    end = f"\n{command}" if 0 < len(command) <= room else ""
+    if next_step:
+        end = f"\n\n{_cut(next_step, room - len(end) - 2)}{end}"
+    return (_cut(body, room - len(end)) + end).strip()
+
+
 def _answer(request: dict[str, Any]) -> dict[str, Any]:
     try:
         import apprise
@@ -55,12 +69,11 @@ def _answer(request: dict[str, Any]) -> dict[str, Any]:
     logging.getLogger("apprise").setLevel(logging.DEBUG)
     sender = apprise.Apprise(asset=apprise.AppriseAsset(app_id="jobguard", app_desc="jobguard"))
     sender.add(request["url"])
-    title, body = request["title"], request["body"]
+    title = request["title"]
     # A service refuses a message that is too long, and would refuse it again at every retry.
     service: Any = sender[0]
     room = max(service.body_maxlen - len(title) - 8, 40)
-    if len(body) > room:
-        body = body[: room - 3] + "..."
+    body = _fitted(request["body"], request["next_step"], request["command"], room)
     sent = sender.notify(body=body, title=title, notify_type=request["kind"], body_format="text")
     return {"failure": None if sent else apprise_log.cause()}
 

@@ -12,7 +12,8 @@ from jobguard._model.records import JobRecord
 from jobguard._model.states import State
 from jobguard._model.text import one_line
 from jobguard._notify.briefing import circumstances_of
-from jobguard._present import explain, figures
+from jobguard._present import advice, explain, figures
+from jobguard._present.remedies import Advice
 from jobguard._store.endings import Backlog, Cordon, Entry
 from jobguard._store.store import Store
 from jobguard._store.stored import Stored
@@ -45,21 +46,31 @@ class Message:
     body: str
     kind: str
     """apprise's word for it, which picks the colour."""
+    next_step: str = ""
+    command: str = ""
+    """These two follow the body. They are apart from it so that they outlast a cut to the service's length."""
 
     def defused(self) -> Message:
         """With nothing that a chat service would take for a mention or for markup."""
-        title, body = (_MARKUP.sub(lambda match: _LOOK_ALIKES[match[0]], text) for text in (self.title, self.body))
-        return replace(self, title=title, body=body)
+        # A command with a look-alike in it would name another job, so it is left out.
+        command = "" if _MARKUP.search(self.command) else self.command
+        return Message(_defused(self.title), _defused(self.body), self.kind, _defused(self.next_step), command)
+
+
+def _defused(text: str) -> str:
+    return _MARKUP.sub(lambda match: _LOOK_ALIKES[match[0]], text)
 
 
 def compose(backlog: Backlog, store: Store) -> Message:
     # A cordon comes first, since the endings around it could otherwise bury it.
     parts = [_of_cordons(backlog.cordons)] if backlog.cordons else []
     parts += [_of_endings(backlog.entries, store)] if backlog.entries else []
-    blocks = [part.body for part in parts]
+    *earlier, last = parts
+    blocks = [*(text for part in earlier for text in (part.body, part.next_step)), last.body]
     if backlog.overflowed:
         blocks.insert(0, "More jobs may have ended before this: too many ended while nothing could be sent.")
-    return Message(f"[jobguard] {'. '.join(part.title for part in parts)}", "\n\n".join(blocks), parts[0].kind)
+    title = f"[jobguard] {'. '.join(part.title for part in parts)}"
+    return replace(last, title=title, body="\n\n".join(blocks), kind=parts[0].kind)
 
 
 def _of_cordons(cordons: list[Cordon]) -> Message:
@@ -67,13 +78,13 @@ def _of_cordons(cordons: list[Cordon]) -> Message:
     blocks = [f"{one_line(one.host, 300)} was cordoned: {one_line(one.evidence, 2000)}" for one in latest[:_LISTED]]
     if len(latest) > _LISTED:
         blocks.append(f"And {len(latest) - _LISTED} more, which jobguard workers lists.")
-    blocks.append(
-        "A cordoned host takes only a trial job now and then, and comes back when one succeeds. Next step: find the "
-        "fault with jobguard why on those jobs and jobguard doctor on the host, then end the cordon with jobguard "
-        "undrain."
+    blocks.append("A cordoned host takes only a trial job now and then, and comes back when one succeeds.")
+    step = (
+        "Next step: Find the fault with jobguard why on those jobs and jobguard doctor on the host, then end the "
+        "cordon with jobguard undrain."
     )
     who = f"Host {one_line(latest[0].host, 160)} was" if len(latest) == 1 else f"{len(latest)} hosts were"
-    return Message(f"{who} cordoned", "\n\n".join(blocks), "failure")
+    return Message(f"{who} cordoned", "\n\n".join(blocks), "failure", step)
 
 
 def _of_endings(entries: list[Entry], store: Store) -> Message:
@@ -82,7 +93,7 @@ def _of_endings(entries: list[Entry], store: Store) -> Message:
     runs = [_run(entry, store) for entry in listed]
     records = [stored.record if stored else None for stored in runs]
     first = next(filter(None, runs), None)
-    in_full = first and _in_full(first, store)
+    in_full, step = _in_full(first, store) if first else (None, None)
     if len(entries) == 1:
         job = f"Job {one_line(explain.title(records[0]), 160)}" if records[0] else "A job"
         title = f"{job} ended as {entries[0].state}"
@@ -95,17 +106,19 @@ def _of_endings(entries: list[Entry], store: Store) -> Message:
             blocks.append(f"And {len(entries) - len(listed)} more, which jobguard ls lists.")
         if in_full:
             blocks += ["The first in full. jobguard why explains the others.", in_full]
-    return Message(title, "\n\n".join(blocks), _KINDS.get(listed[0].state, "failure"))
+    message = Message(title, "\n\n".join(blocks), _KINDS.get(listed[0].state, "failure"))
+    return replace(message, next_step=f"Next step: {step.text}", command=step.command_line or "") if step else message
 
 
-def _in_full(stored: Stored, store: Store) -> str | None:
+def _in_full(stored: Stored, store: Store) -> tuple[str | None, Advice | None]:
     try:
-        return explain.as_text(stored.record, circumstances_of(store, stored))
+        known = circumstances_of(store, stored)
+        return explain.as_text(stored.record, known), advice.for_job(stored.record, known)
     except StoreUnavailable:
         raise
     except Exception:  # or this one job would hold up every later notification
         log.exception("Job %s can't be explained, so its notification has only its ending.", stored.id)
-        return None
+        return None, None
 
 
 def _run(entry: Entry, store: Store) -> Stored | None:

@@ -38,12 +38,6 @@ def message(record: JobRecord) -> str:
     return "" if record.waiting and not record.attempts else record.message
 
 
-def next_step(record: JobRecord, known: Circumstances = UNKNOWN) -> str | None:
-    """The advice, and on a line of its own the command that acts on it."""
-    step = advice.for_job(record, known)
-    return str(step) if step else None
-
-
 def seen_from(attempt: Attempt, record: JobRecord) -> JobRecord:
     """The record as if the job had had only that attempt. What belongs to the job as a whole is left out."""
     seen = attempt.evidence
@@ -218,7 +212,7 @@ def attempts_with_advice(record: JobRecord, known: Circumstances, most: int) -> 
 
 
 def as_text(record: JobRecord, known: Circumstances = UNKNOWN) -> str:
-    """What `jobguard why` says, as plain text with no chart."""
+    """What `jobguard why` says before its next step, as plain text with no chart."""
     said = filter(None, (message(record), record.waiting))
     blocks = [[f"Job {title(record)}: {status(record)}", *(one_line(text, 2000) for text in said)]]
     blocks.append([f"{label}: {text}" for label, text in evidence(record, known.now)])
@@ -231,6 +225,4 @@ def as_text(record: JobRecord, known: Circumstances = UNKNOWN) -> str:
         blocks.append([f"Last {name}:", *(f"  {line[:300]}" for line in text.splitlines()[-LINES_IN_TEXT:])])
     if record.stack:
         blocks.append(["Stack:", *(f"  {line[:300]}" for line in stack_lines(record.stack, LINES_IN_TEXT))])
-    if step := next_step(record, known):
-        blocks.append([f"Next step: {step}"])
-    return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
+    return "\n\n".join("\n".join(block) for block in blocks if block)

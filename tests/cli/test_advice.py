@@ -43,6 +43,11 @@ def record(*attempts, **fields):
     return replace(job, attempts=numbered, **fields)
 
 
+def next_step(job):
+    step = advice.for_job(job)
+    return step and step.text
+
+
 def advised(job, **known):
     return advice.for_job(job, Circumstances(**{"can_resume": True, "can_limit": True, **known}))
 
@@ -68,17 +73,17 @@ def advised(job, **known):
     ],
 )
 def test_the_next_step_fits_the_evidence(ended, words):
-    assert words in explain.next_step(record(ended))
+    assert words in next_step(record(ended))
 
 
 def test_there_is_no_next_step_unless_something_is_wrong():
     success = record(attempt("succeeded", None))
 
-    assert explain.next_step(success) is None
-    assert explain.next_step(record(attempt("killed-by-user", "cancel"))) is None
-    assert explain.next_step(record(attempt("aborted", "signal", sender="the terminal", signal="SIGINT"))) is None
-    assert "on_end" in explain.next_step(replace(success, hook=HookStatus("failed", 4, "It raised.")))
-    assert "gpu-1" in explain.next_step(replace(record(attempt("running", None)), unresponsive=True))
+    assert next_step(success) is None
+    assert next_step(record(attempt("killed-by-user", "cancel"))) is None
+    assert next_step(record(attempt("aborted", "signal", sender="the terminal", signal="SIGINT"))) is None
+    assert "on_end" in next_step(replace(success, hook=HookStatus("failed", 4, "It raised.")))
+    assert "gpu-1" in next_step(replace(record(attempt("running", None)), unresponsive=True))
 
 
 @pytest.mark.parametrize(
@@ -225,7 +230,9 @@ def test_a_running_job_is_warned_of_its_limit():
 def test_each_attempt_has_its_own_advice_and_none_is_said_twice():
     lost = attempt("aborted", "worker-lost")
 
-    text = explain.as_text(record(lost, lost, oom(SPIKE), raised("ValueError: no")))
+    job = record(lost, lost, oom(SPIKE), raised("ValueError: no"))
+
+    text = explain.as_text(job) + next_step(job)
 
     assert [text.count(words) for words in ("orchestrator", "a spike", "Fix the exception")] == [1, 1, 1]
     assert text.index("Attempt 2") < text.index("orchestrator") < text.index("Attempt 3") < text.index("a spike")

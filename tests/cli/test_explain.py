@@ -50,7 +50,7 @@ def test_the_plain_text_has_every_part_and_no_control_characters():
     text = explain.as_text(replace(record(ended, ended), stack="Traceback\nValueError: no"))
 
     assert text.startswith("Job train[7]: oom (limit)\nIt ended.\n")
-    for part in ("peak 1 MiB of its 2 MiB limit (50%)", "same host", "  out", "  err", "ValueError", "Next step: "):
+    for part in ("peak 1 MiB of its 2 MiB limit (50%)", "same host", "  out", "  err", "ValueError"):
         assert part in text
     assert text.replace("\n", "").isprintable()
 
