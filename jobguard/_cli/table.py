@@ -109,7 +109,7 @@ def _progress(progress: Progress | None, terminal: Terminal, *, live: bool) -> T
     if progress is None:
         return Text("-")
     step, total = progress.step, progress.total
-    text = one_line(figures.step_text(progress).replace(" of ", "/"), 24)
+    text = one_line(figures.step_text(progress, "/"), 24)
     measurable = isinstance(step, int | float) and isinstance(total, int | float) and 0 <= step <= total and total
     if not (live and terminal.is_terminal and measurable):
         return Text(text)
@@ -119,7 +119,8 @@ def _progress(progress: Progress | None, terminal: Terminal, *, live: bool) -> T
 
 
 def _memory(record: JobRecord) -> str:
-    if not record.attempts:
+    """A job that waits for its retry holds no memory, whatever its last attempt did."""
+    if not record.attempts or record.state == State.QUEUED:
         return "-"
     seen = record.attempts[-1].evidence
     size = figures.memory_used(record.attempts[-1])

@@ -16,9 +16,9 @@ def status(subject: JobRecord | Attempt) -> str:
     return f"{subject.state} ({one_line(subject.reason, 40)})" if subject.reason else str(subject.state)
 
 
-def step_text(progress: Progress) -> str:
+def step_text(progress: Progress, between: str = " of ") -> str:
     step = value_text(progress.step)
-    return step if progress.total is None else f"{step} of {value_text(progress.total)}"
+    return step if progress.total is None else f"{step}{between}{value_text(progress.total)}"
 
 
 def value_text(value: object) -> str:

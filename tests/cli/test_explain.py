@@ -3,6 +3,8 @@ from dataclasses import replace
 import pytest
 
 from jobguard import JobRecord, State
+from jobguard._cli import table
+from jobguard._cli.terminal import Terminal
 from jobguard._model.records import Attempt, Evidence, Progress
 from jobguard._present import excerpts, explain
 from jobguard._present import text_chart as chart
@@ -80,3 +82,18 @@ def test_the_chart_loses_no_spike():
 
     assert limit.count("#") == rows[0].count("#") == 1
     assert len(limit) <= 60
+
+
+def row(job):
+    return table.rows([job], Terminal())[1].plain
+
+
+def test_a_row_has_the_step_as_the_job_worded_it():
+    assert "end of epoch 3/100" in row(replace(record(attempt()), progress=Progress("end of epoch 3", 100)))
+
+
+def test_the_row_of_a_job_that_waits_for_its_retry_has_no_memory():
+    ended = record(attempt(peak_memory=100 * MIB))
+
+    assert "100 MiB" in row(ended)
+    assert "MiB" not in row(replace(ended, state=State.QUEUED))
