@@ -11,7 +11,7 @@ from rich.text import Text
 from jobguard._cli.terminal import Terminal, style_of
 from jobguard._model.records import JobRecord, Progress
 from jobguard._model.states import State
-from jobguard._model.text import one_line
+from jobguard._model.text import one_line, spaced_line
 from jobguard._model.units import format_duration, format_size
 from jobguard._present import explain, figures
 
@@ -85,7 +85,7 @@ def _cells(record: JobRecord, now: datetime, terminal: Terminal) -> list[Text]:
     since = record.ended_at or record.created_at
     state = Text("unresponsive", "bold yellow") if record.unresponsive else Text(record.state, style_of(record.state))
     return [
-        Text(one_line(record.id, 512)),
+        Text(spaced_line(record.id)),
         Text(one_line(record.name or "-", 200)),
         Text(one_line(record.queue or "-", 40)),
         state,

@@ -11,7 +11,7 @@ from jobguard._cli.common import json_option, note_full_redis, print_json, redis
 from jobguard._cli.terminal import Terminal
 from jobguard._engine.client import Client
 from jobguard._model.records import GpuRecord
-from jobguard._model.text import one_line
+from jobguard._model.text import one_line, spaced_line
 from jobguard._model.units import format_size
 from jobguard._present import explain
 from jobguard._store import listing
@@ -74,12 +74,12 @@ def _host_lines(host: listing.Host, terminal: Terminal) -> Iterator[Text]:
 
 
 def _ids(job_ids: Sequence[str]) -> str:
-    return ", ".join(one_line(job_id, 512) for job_id in job_ids) or "-"
+    return ", ".join(spaced_line(job_id) for job_id in job_ids) or "-"
 
 
 def _gpu_row(gpu: GpuRecord) -> list[Text]:
     booked = explain.booked_share(gpu)
-    holders = ", ".join(f"{one_line(one.job_id, 512)} {explain.holding(one)}".rstrip() for one in gpu.holders)
+    holders = ", ".join(f"{spaced_line(one.job_id)} {explain.holding(one)}".rstrip() for one in gpu.holders)
     return [Text(text or "-") for text in (str(gpu.number), f"{booked:.0%}", explain.gpu_use(gpu), holders)]
 
 

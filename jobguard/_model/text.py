@@ -15,7 +15,15 @@ def printable(text: str) -> str:
 
 
 def one_line(text: object, limit: int = 500) -> str:
-    line = printable(" ".join(str(text)[: limit * 4].split()))
+    return _within(printable(" ".join(str(text)[: limit * 4].split())), limit)
+
+
+def spaced_line(text: str, limit: int = 512) -> str:
+    """As `one_line`, but every space stays. It is for a job's id, which must still match when it is copied."""
+    return _within(printable(re.sub(r"\s", " ", text[: limit * 4])), limit)
+
+
+def _within(line: str, limit: int) -> str:
     return line if len(line) <= limit else line[: limit - 3] + "..."
 
 

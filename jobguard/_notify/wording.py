@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from jobguard._model.errors import StoreUnavailable
 from jobguard._model.records import JobRecord
 from jobguard._model.states import State
-from jobguard._model.text import one_line
+from jobguard._model.text import one_line, spaced_line
 from jobguard._notify.briefing import circumstances_of
 from jobguard._present import advice, explain, figures
 from jobguard._present.remedies import Advice
@@ -95,7 +95,7 @@ def _of_endings(entries: list[Entry], store: Store) -> Message:
     first = next(filter(None, runs), None)
     in_full, step = _in_full(first, store) if first else (None, None)
     if len(entries) == 1:
-        job = f"Job {one_line(explain.title(records[0]), 160)}" if records[0] else "A job"
+        job = f"Job {spaced_line(explain.title(records[0]), 160)}" if records[0] else "A job"
         title = f"{job} ended as {entries[0].state}"
         blocks = [in_full or _line(entries[0], records[0])]
     else:

@@ -12,7 +12,7 @@ from datetime import datetime
 
 from jobguard._model.records import Attempt, CancelRequest, Change, Evidence, GpuRecord, Holder, JobRecord
 from jobguard._model.states import State
-from jobguard._model.text import listed, one_line
+from jobguard._model.text import listed, one_line, spaced_line
 from jobguard._model.units import format_duration, format_size
 from jobguard._present import advice
 from jobguard._present.circumstances import UNKNOWN, Circumstances
@@ -30,7 +30,7 @@ _CHANGE_LABELS = {"limit": "Limits", "resume": "Resumed", "grow": "Grown"}
 
 def title(record: JobRecord) -> str:
     """Such as "train[42]", as the worker's log has it."""
-    return f"{one_line(record.name, 100)}[{one_line(record.id, 512)}]" if record.name else one_line(record.id, 512)
+    return f"{one_line(record.name, 100)}[{spaced_line(record.id)}]" if record.name else spaced_line(record.id)
 
 
 def message(record: JobRecord) -> str:
@@ -87,7 +87,7 @@ def holding(holder: Holder) -> str:
 
 
 def some_of(names: Sequence[str]) -> str:
-    return listed([one_line(name, 512) for name in names], _NAMES_IN_TEXT)
+    return listed([spaced_line(name) for name in names], _NAMES_IN_TEXT)
 
 
 def _use(peak: int, limit: int | None) -> str:

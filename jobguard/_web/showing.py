@@ -10,7 +10,7 @@ from datetime import datetime, timezone
 from typing import Any
 
 from jobguard._model.records import Attempt, GpuRecord, Progress
-from jobguard._model.text import one_line, printable
+from jobguard._model.text import one_line, printable, spaced_line
 from jobguard._model.units import format_duration, format_size
 from jobguard._present.explain import booked_share, gpu_use, gpus_text, holding
 from jobguard._present.figures import NEAR_THE_LIMIT, age, memory_used, time_run, utc
@@ -112,6 +112,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
         progress,
         reserved,
         runtime,
+        spaced_line,
         utc,
     )
 }

@@ -97,3 +97,10 @@ def test_the_row_of_a_job_that_waits_for_its_retry_has_no_memory():
 
     assert "100 MiB" in row(ended)
     assert "MiB" not in row(replace(ended, state=State.QUEUED))
+
+
+def test_an_id_keeps_its_spaces_and_stays_on_one_line():
+    for job_id in ("a  b", "a \nb"):
+        job = replace(record(attempt()), id=job_id)
+
+        assert (explain.title(job), row(job)[:4]) == ("train[a  b]", "a  b")

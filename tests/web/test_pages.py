@@ -73,6 +73,12 @@ def test_each_attempt_has_its_own_output_and_charts(visit, records):
     assert ("first words" in first, "GPU memory over time: peak 3 GiB of 4 GiB" in first) == (True, True)
 
 
+def test_a_listed_id_keeps_its_spaces(visit, records):
+    records.ended("a  b")
+
+    assert "<code>a  b</code>" in visit().get("/").text
+
+
 def test_any_progress_that_a_job_reports_can_be_shown(visit, records):
     odd = [(1, 0), ("warm-up", 3), (float("nan"), 1), (10**400, 1), ([1], None), (-1, 2.5), (None, None), (7, 5)]
     for number, progress in enumerate(odd):
