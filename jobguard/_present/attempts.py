@@ -10,6 +10,7 @@ from jobguard._model.options import Options
 from jobguard._model.placing import Lodging
 from jobguard._model.states import Ending
 from jobguard._model.units import format_duration, format_size
+from jobguard._present.figures import NEAR_THE_LIMIT
 from jobguard._present.waiting import spot_text
 
 
@@ -21,12 +22,13 @@ def limits_text(options: Options, lodging: Lodging | None = None) -> str:
 
 
 def clearing_memory(ending: Ending, evidence: Mapping[str, Any]) -> Ending:
-    """A stop from nobody in particular is often blamed on memory, so say where memory stood."""
+    """A stop from nobody in particular is often blamed on memory, so say where memory stood.
+
+    Close to the limit it may well be why someone stopped the job, so only the figure is given.
+    """
     peak, limit = evidence.get("peak_memory"), evidence.get("memory_limit") or evidence.get("container_limit")
     if peak is None:
         return ending
     of_limit = f" of its {format_size(limit)} limit" if limit else ""
-    return replace(
-        ending,
-        message=f"{ending.message} Memory was not the cause: it peaked at {format_size(peak)}{of_limit}.",
-    )
+    lead = "Memory" if limit and peak >= NEAR_THE_LIMIT * limit else "Memory was not the cause: it"
+    return replace(ending, message=f"{ending.message} {lead} peaked at {format_size(peak)}{of_limit}.")

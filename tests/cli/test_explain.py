@@ -6,8 +6,10 @@ from jobguard import JobRecord, State
 from jobguard._cli import table
 from jobguard._cli.terminal import Terminal
 from jobguard._model.records import Attempt, Evidence, Progress
+from jobguard._model.states import Ending
 from jobguard._present import excerpts, explain
 from jobguard._present import text_chart as chart
+from jobguard._present.attempts import clearing_memory
 from jobguard._present.comparison import comparison
 
 MIB = 1 << 20
@@ -104,3 +106,12 @@ def test_an_id_keeps_its_spaces_and_stays_on_one_line():
         job = replace(record(attempt()), id=job_id)
 
         assert (explain.title(job), row(job)[:4]) == ("train[a  b]", "a  b")
+
+
+def test_memory_is_cleared_of_blame_only_well_below_its_limit():
+    def said(peak):
+        ending = Ending(State.KILLED_BY_USER, "revoke", "Revoked.")
+        return clearing_memory(ending, {"peak_memory": peak * MIB, "memory_limit": 100 * MIB}).message
+
+    assert said(50) == "Revoked. Memory was not the cause: it peaked at 50 MiB of its 100 MiB limit."
+    assert said(99) == "Revoked. Memory peaked at 99 MiB of its 100 MiB limit."
