@@ -129,8 +129,7 @@ class FakeAttempt:
         assert page is not None
         self._remembered = remembering.read(page)
         self._undo.close()
-        # Compared as text, since a NaN loss differs from itself.
-        if (last := _last_report(page)) and repr([last]) != repr(self.reports[-1:]):
+        if (last := _last_report(page)) and [last] != self.reports[-1:]:
             self.reports.append(last)
         return isinstance(error, StopRequested) and bool(page[shared_page.STOP])
 
@@ -174,7 +173,8 @@ def _set_address(address: str | None) -> str | None:
 
 def _last_report(page: mmap.mmap) -> Progress | None:
     stored = shared_page.read(page, shared_page.PROGRESS)
-    return Progress(**json.loads(stored)) if stored else None
+    # NaN and the infinities become text, as they do in a record.
+    return Progress(**json.loads(stored, parse_constant=str)) if stored else None
 
 
 def _previous(

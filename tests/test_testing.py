@@ -116,7 +116,7 @@ def test_a_job_that_has_asked_is_left_alone():
         for step in range(4):
             jobguard.progress(step, loss=float("nan"))
 
-    assert len(attempt.reports) == 4
+    assert [report.info for report in attempt.reports] == [{"loss": "NaN"}] * 4
 
 
 def test_stop_requested_ends_at_the_block_only_after_a_stop():
