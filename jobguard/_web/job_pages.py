@@ -40,9 +40,8 @@ class JobPages:
         if full := health.why_full(store):
             record = replace(record, unresponsive=False)  # its worker's heartbeats are being refused
         # An earlier attempt's output and memory are often what explains a retry.
-        number = request.args.get("attempt", type=int)
         latest = record.attempts[-1] if record.attempts else None
-        attempt = next((one for one in record.attempts if one.number == number), latest)
+        attempt = _attempt_asked_for(record)
         known = self._client._reader.circumstances(record)
         step = advice.for_job(record, known) if attempt is latest and (record.state.terminal or not full) else None
         advised = advice.for_attempt(attempt, record, known) if attempt and explain.is_past(attempt, record) else None
@@ -82,9 +81,14 @@ class JobPages:
 
     def _attempt(self) -> tuple[JobRecord, Attempt | None]:
         record = self._client.get(request.args.get("id", ""))
-        if not (number := request.args.get("attempt")):
-            return record, record.attempts[-1] if record.attempts else None
-        attempt = next((one for one in record.attempts if str(one.number) == number), None)
-        if attempt is None:
-            abort(404, "The job has no such attempt on record.")
-        return record, attempt
+        return record, _attempt_asked_for(record)
+
+
+def _attempt_asked_for(record: JobRecord) -> Attempt | None:
+    """The one that the address names, or else the latest."""
+    if not (number := request.args.get("attempt")):
+        return record.attempts[-1] if record.attempts else None
+    attempt = next((one for one in record.attempts if str(one.number) == number), None)
+    if attempt is None:
+        abort(404, "The job has no such attempt on record.")
+    return attempt

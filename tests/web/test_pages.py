@@ -71,6 +71,7 @@ def test_each_attempt_has_its_own_output_and_charts(visit, records):
 
     assert ("second words" in latest, "first words" in latest, "GPU memory over" in latest) == (True, False, False)
     assert ("first words" in first, "GPU memory over time: peak 3 GiB of 4 GiB" in first) == (True, True)
+    assert [client.get(f"{page}?id=a&attempt=99").status_code for page in ("/job", "/log")] == [404, 404]
 
 
 def test_a_listed_id_keeps_its_spaces(visit, records):
