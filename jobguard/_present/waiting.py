@@ -87,5 +87,6 @@ def explain(run: str, needs: Needs, candidates: Sequence[Candidate]) -> str | No
             f"{has_text(largest.machine)}. The job stays queued, in case such a host comes."
         )
     texts = [_on_host(run, needs, list(gpus.values()), ledger) for ledger, gpus in hosts.values()]
-    more = [f"{len(texts) - _MOST_HOSTS} more hosts could hold it."] if len(texts) > _MOST_HOSTS else []
+    others = len(texts) - _MOST_HOSTS
+    more = [f"{others} more host{'s' * (others > 1)} could hold it."] if others > 0 else []
     return " ".join([f"{wanted}.", *texts[:_MOST_HOSTS], *more])

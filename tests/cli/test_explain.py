@@ -5,9 +5,10 @@ import pytest
 from jobguard import JobRecord, State
 from jobguard._cli import table
 from jobguard._cli.terminal import Terminal
+from jobguard._model.placing import Ledger, Machine, Needs
 from jobguard._model.records import Attempt, Evidence, Progress
 from jobguard._model.states import Ending
-from jobguard._present import excerpts, explain
+from jobguard._present import excerpts, explain, waiting
 from jobguard._present import text_chart as chart
 from jobguard._present.attempts import clearing_memory
 from jobguard._present.comparison import comparison
@@ -115,3 +116,10 @@ def test_memory_is_cleared_of_blame_only_well_below_its_limit():
 
     assert said(50) == "Revoked. Memory was not the cause: it peaked at 50 MiB of its 100 MiB limit."
     assert said(99) == "Revoked. Memory peaked at 99 MiB of its 100 MiB limit."
+
+
+@pytest.mark.parametrize(("count", "words"), [(4, "1 more host could"), (5, "2 more hosts could")])
+def test_the_hosts_that_a_wait_does_not_name_are_counted(count, words):
+    hosts = [waiting.Candidate(Machine((), MIB), Ledger(f"gpu-{n}", 0)) for n in range(count)]
+
+    assert words in waiting.explain("run", Needs(memory=MIB), hosts)
