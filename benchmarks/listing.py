@@ -11,7 +11,7 @@ from typing import Any
 from benchmarks.stocking import Action, report, stocked
 from jobguard import Client, State
 from jobguard._queues.rq import lookup
-from jobguard._store import listing
+from jobguard._store import listing, overview
 from jobguard._store.store import Store
 from jobguard._web.browsing import ROWS, SECTIONS
 from jobguard.web import create_app
@@ -48,7 +48,7 @@ def _cases(url: str) -> dict[str, tuple[Action, Action]]:
         "ls --name, with no match": ls(name="tasks.other"),
         "ls --state --queue --since": ls(State.CRASHED, queue="queue-3", since=3600),
         "list page": (read_sections, lambda: fetch("/")),
-        "/metrics": (lambda: (store.sweep(), listing.census(store)), lambda: fetch("/metrics")),
+        "/metrics": (lambda: (store.sweep(), overview.census(store)), lambda: fetch("/metrics")),
     }
 
 

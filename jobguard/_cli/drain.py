@@ -14,10 +14,10 @@ from jobguard._model.text import one_line
 from jobguard._present import explain
 from jobguard._present.complaints import complain
 from jobguard._store import fleet
+from jobguard._store.outages import LONGEST_FOR_READERS
 from jobguard._store.store import Store
 
 _LOOK_EVERY = 0.5
-_LONGEST_OUTAGE = 300.0  # as for `cancel --wait`
 
 
 @click.command()
@@ -64,7 +64,7 @@ def _wait_until_empty(store: Store, host: str) -> Exit:
             if away_since is None:
                 away_since = time.monotonic()
                 complain(f"{one_line(error)} Trying again.")
-            elif time.monotonic() - away_since > _LONGEST_OUTAGE:
+            elif time.monotonic() - away_since > LONGEST_FOR_READERS:
                 raise
         else:
             away_since = None

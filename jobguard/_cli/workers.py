@@ -14,7 +14,7 @@ from jobguard._model.records import GpuRecord
 from jobguard._model.text import one_line, spaced_line
 from jobguard._model.units import format_size
 from jobguard._present import explain
-from jobguard._store import listing
+from jobguard._store import overview
 
 _STYLES = {"ready": "green", "draining": "yellow", "cordoned": "red", "unresponsive": "bold yellow"}
 _GAP = "  "
@@ -41,13 +41,13 @@ def workers(as_json: bool, redis_url: str | None) -> None:
         print_json([record.to_dict() for record in records])
         return
     terminal = Terminal()
-    if hosts := listing.hosts(client._store, records):
+    if hosts := overview.hosts(client._store, records):
         terminal.show([line for host in hosts for line in (Text(), *_host_lines(host, terminal))][1:])
     else:
         click.echo("No guarded worker is running. Stock RQ workers are not listed.", err=True)
 
 
-def _host_lines(host: listing.Host, terminal: Terminal) -> Iterator[Text]:
+def _host_lines(host: overview.Host, terminal: Terminal) -> Iterator[Text]:
     heading = Text.assemble((one_line(host.name, 512), "bold"))
     if host.state:
         heading.append(_GAP).append(host.state, _STYLES[host.state])

@@ -13,13 +13,12 @@ from dataclasses import replace
 from jobguard._model.dispositions import Asked, Disposition, Rerun, Tell
 from jobguard._model.options import Options
 from jobguard._model.settings import Settings
-from jobguard._model.states import Ending, State
+from jobguard._model.states import NOT_RAM, Ending, State
 from jobguard._store.requests import Policy
 from jobguard._store.stored import Stored
 
 _LONGEST_BACKOFF = 600.0
 _MOST_DOUBLINGS = 20
-_NOT_RAM = ("gpu", "shared-memory")
 # How a job ends if a service manager's signal reaches it, or kills its RQ work horse, before the worker has told it.
 MAY_BE_SHUTDOWN = ("signal", "worker-lost")
 
@@ -81,7 +80,7 @@ def dispose(
         as_is = not cancelled  # or RQ would run it again
     else:
         as_is = own and (ending.state == State.SUCCEEDED or asked in (Asked.SENT, Asked.RESEND, Asked.SILENCE))
-    grows = rerun != Rerun.NONE and ending.state == State.OOM and ending.reason not in _NOT_RAM
+    grows = rerun != Rerun.NONE and ending.state == State.OOM and ending.reason not in NOT_RAM
     tell = Tell.AS_IS if as_is else _bad_news(rerun)
     return Disposition(ending, tell, rerun, delay, own, grown=policy.grown if grows else None)
 

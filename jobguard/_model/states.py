@@ -32,6 +32,8 @@ class State(str, Enum):
 
 
 LIVE = (State.QUEUED, State.RUNNING, State.STOPPING)
+NOT_RAM = ("gpu", "shared-memory")
+"""The reasons of an `oom` that more RAM would not cure."""
 RETRIABLE = (State.FAILED, State.CRASHED, State.OOM, State.TIMEOUT, State.ABORTED)
 
 _ERRORS: dict[State, type[JobTerminated]] = {

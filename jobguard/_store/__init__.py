@@ -1,1 +1,1 @@
-"""Every key in Redis and every atomic transition. Nothing here knows a process tree or a queue."""
+"""Every key in Redis and every atomic transition. Nothing here knows a process tree, or imports a queue."""

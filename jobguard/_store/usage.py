@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 
+from jobguard._model.states import NOT_RAM
 from jobguard._model.usage import Loss, Peak, Usage, UsageRow
 from jobguard._store import digests, indexes, listing, walking
 from jobguard._store.outages import reaching
@@ -13,7 +14,6 @@ from jobguard._store.store import Store
 
 _MARGIN = 1.25  # over a need that has been measured
 _AFTER_RUNNING_OUT = 2
-_NOT_RAM = ("gpu", "shared-memory")
 
 # These are JSON arrays from lua/0_digest.lua, in which what is unknown is false. There may be 100,000 of them, so they
 # are unpacked where they are used.
@@ -171,7 +171,7 @@ class _Sums:
         tally.waited += self._within(free_at, started)
         if is_oom and reason == "limit":  # the last sample may be from some time before the kill
             peak = max(peak, limit)
-        tally.ram.note(state, started, peak, limit, ran_out=is_oom and reason not in _NOT_RAM)
+        tally.ram.note(state, started, peak, limit, ran_out=is_oom and reason not in NOT_RAM)
         if gpu_peak:
             tally.vram.note(state, started, gpu_peak, gpu_limit, ran_out=is_oom and reason == "gpu")
         if ended and state != "succeeded":

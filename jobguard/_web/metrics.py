@@ -11,7 +11,7 @@ from prometheus_client.utils import floatToGoString
 
 from jobguard._model.states import State
 from jobguard._present.explain import booked_share
-from jobguard._store.listing import Census, Histogram, Host
+from jobguard._store.overview import Census, Histogram, Host
 
 _WORKER_STATES = ("ready", "draining", "cordoned", "unresponsive")
 

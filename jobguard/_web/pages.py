@@ -13,7 +13,7 @@ from jobguard._model.text import printable
 from jobguard._model.usage import GROUPINGS
 from jobguard._present import usage as usage_words
 from jobguard._present.curve_chart import curve_chart
-from jobguard._store import health, histories, listing
+from jobguard._store import health, histories, overview
 from jobguard._web import browsing, metrics
 
 _MOST_LINES = 100
@@ -74,10 +74,10 @@ class Pages:
         full = health.why_full(self._store)
         return render_template("workers.html", hosts=self._hosts(), address=self._store.address, full=full, live=2)
 
-    def _hosts(self) -> list[listing.Host]:
-        return listing.hosts(self._store, self._client.list_workers())
+    def _hosts(self) -> list[overview.Host]:
+        return overview.hosts(self._store, self._client.list_workers())
 
     def metrics(self) -> Response:
         self._store.find_lost()  # a scrape may be the only reader that there is
-        text = metrics.exposition(listing.census(self._store), self._hosts())
+        text = metrics.exposition(overview.census(self._store), self._hosts())
         return Response(text, content_type="text/plain; version=0.0.4; charset=utf-8")

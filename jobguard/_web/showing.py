@@ -14,7 +14,7 @@ from jobguard._model.text import one_line, printable, spaced_line
 from jobguard._model.units import format_duration, format_size
 from jobguard._present.explain import booked_share, gpu_use, gpus_text, holding
 from jobguard._present.figures import NEAR_THE_LIMIT, age, memory_used, time_run, utc
-from jobguard._store.listing import Host
+from jobguard._store.overview import Host
 
 
 @dataclass(frozen=True)

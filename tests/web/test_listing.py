@@ -7,7 +7,7 @@ import pytest
 
 from jobguard import Client, State
 from jobguard._model.states import Ending
-from jobguard._store import indexes, listing
+from jobguard._store import indexes, listing, overview
 from jobguard._store.store import PREFIX
 from tests.support.rigs import finish
 
@@ -45,7 +45,7 @@ def test_every_filter_gives_the_newest_records_that_match(records, many):
         expected = [job_id for job_id, *place in many if selection.admits(*place)][:limit]
         assert [stored.id for stored in listing.select(records.store, selection, limit)] == expected, selection
 
-    live = listing.census(records.store).live
+    live = overview.census(records.store).live
     assert live == {state: sum(job[1] == state for job in many) for state in ("queued", "running", "stopping")}
 
 

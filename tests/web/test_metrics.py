@@ -4,7 +4,7 @@ from importlib import resources
 import pytest
 
 from jobguard._model.states import Ending
-from jobguard._store import listing
+from jobguard._store import overview
 from tests.apps import jobs
 from tests.support.rigs import finish
 from tests.support.waiting import until
@@ -84,4 +84,4 @@ def test_the_buckets_are_those_that_the_store_counts_under():
 
     in_lua = {name.lower(): bounds for name, bounds in re.findall(r"local (\w+)_BUCKETS = \{(.*)\}", source)}
 
-    assert in_lua == {name: ", ".join(map(str, bounds)) for name, bounds in listing.BUCKETS.items()}
+    assert in_lua == {name: ", ".join(map(str, bounds)) for name, bounds in overview.BUCKETS.items()}

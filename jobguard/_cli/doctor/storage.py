@@ -13,7 +13,7 @@ from jobguard._cli.doctor.findings import Finding, Level
 from jobguard._model.errors import StoreUnavailable
 from jobguard._model.text import listed
 from jobguard._model.units import format_duration, format_size
-from jobguard._store import aliases, fitness, listing
+from jobguard._store import aliases, fitness, overview
 from jobguard._store.outages import StoreRefused, reaching
 from jobguard._store.store import Store
 
@@ -104,12 +104,12 @@ def eviction(store: Store) -> Iterator[Finding]:
 
 def settling(store: Store) -> Iterator[Finding]:
     store.find_lost()  # a loss that nobody has noticed yet is an ending too
-    census = listing.census(store)
+    census = overview.census(store)
     # One that has only just fallen due gets the time that a live settler would need.
     deadline = time.monotonic() + _OVERDUE
     while 0 < max(census.longest_unsettled.values(), default=0) < _OVERDUE and time.monotonic() < deadline:
         time.sleep(0.2)
-        census = listing.census(store)
+        census = overview.census(store)
     overdue = [scope for scope, waited in census.longest_unsettled.items() if waited >= _OVERDUE]
     for queue, what, fix in (
         ("celery", "the task", "Start a worker of that app, or keep `jobguard watch -A APP` running."),
