@@ -349,12 +349,12 @@ class Claims:
 
         Options that are bad need nothing, and the attempt reports them.
         """
-        if task_options.needs_depend_on_request(task):
+        if task_options.may_depend_on_request(task):
             try:
                 with internals.as_current_request(task, Envelope.of(message).request(task.app)):
                     return task_options.options_or_fault(task, message.headers)[0]
             except Exception as error:
-                log.debug("The needs of task %s can't be read, as its attempt is about to find: %r", task.name, error)
+                log.debug("A message of task %s can't be read, as Celery is about to find: %r", task.name, error)
                 return Options()
         key = task.name, message.headers.get(envelope.OVERRIDES), int(time.monotonic())
         if self._last_options is None or self._last_options[0] != key:

@@ -114,7 +114,7 @@ class CelerySettling:
     def is_light(self, step: Step) -> bool:
         if step.kind is StepKind.HOOK:
             task = self._app.tasks[step.stored.scope.partition(":")[2]]
-            return task_options.options_or_fault(task, {})[0].on_end is None
+            return task_options.on_end_of(task) is None
         if step.kind is StepKind.PUBLISH or step.stored.state != State.KILLED_BY_USER:
             return step.kind is StepKind.PUBLISH
         if step.message and (step.stored.attempts or len(step.message) > _SMALL_MESSAGE):

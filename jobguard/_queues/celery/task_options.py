@@ -6,7 +6,7 @@ import functools
 import inspect
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,8 @@ from jobguard._model import options
 from jobguard._model.errors import ConfigError
 from jobguard._model.options import Layer, Options
 from jobguard._model.records import JobRecord
+from jobguard._model.text import sentence
+from jobguard._process.ending.outcome import describe
 from jobguard._queues.celery import envelope, internals
 from jobguard._queues.celery.internals import App, Task
 
@@ -69,34 +71,58 @@ def check_settings(app: App) -> None:
             options.refuse_near_miss(name, "...", spell=_setting, known=(*options.NAMES, "redis_url"))
 
 
+def _declared(task: Task, names: Iterable[str], *, strict: bool) -> Layer:
+    """A property that raises is a bad option or, unless `strict`, one that isn't set."""
+    layer = {}
+    for name in names:
+        try:
+            value = getattr(task, name)
+        except Exception as error:
+            # A property's own AttributeError must not pass for a missing attribute, which would lift a limit.
+            is_missing = isinstance(error, AttributeError) and not hasattr(task.__class__, name)
+            if strict and not is_missing:
+                raise ConfigError(f"The task's {name} raised {sentence(describe(error))}") from error
+        else:
+            layer[name] = options.parse_option(name, value)
+    return layer
+
+
+def _over_defaults(task: Task, *layers: Layer) -> Options:
+    return options.resolve(options.environment_layer(), _settings_as_of(task.app, int(time.monotonic())), *layers)
+
+
 def options_of(task: Task, overrides: object = None) -> Options:
-    declared = {name: options.parse_option(name, getattr(task, name)) for name in options.NAMES if hasattr(task, name)}
-    resolved = options.resolve(
-        options.environment_layer(),
-        _settings_as_of(task.app, int(time.monotonic())),
-        declared,
-        options.parse_overrides(overrides),
-    )
+    """Those of the task's current request. With none, as in `jobguard doctor`, a property that needs one is unset."""
+    declared = _declared(task, options.NAMES, strict=not task.request.called_directly)
+    resolved = _over_defaults(task, declared, options.parse_overrides(overrides))
     if task.acks_late or getattr(task, "retry_on_worker_lost", None):
         return replace(resolved, retry_on={"aborted": _RERUNS_WITH_ACKS_LATE, **resolved.retry_on})
     return resolved
 
 
+def on_end_of(task: Task) -> Callable[..., object] | str | None:
+    """It reads no other option, since those may need the job's request, which is gone when the hook runs."""
+    return _over_defaults(task, _declared(task, ["on_end"], strict=True)).on_end
+
+
 def options_or_fault(task: Task, headers: Mapping[str, object]) -> tuple[Options, ConfigError | None]:
-    """The options of one job. If they are bad, the task's own `on_end` is still to hear of the failure."""
+    """The options of one job. If they are bad, its `on_end` is still to hear of the failure."""
     try:
         return options_of(task, headers.get(envelope.OVERRIDES)), None
     except ConfigError as error:
-        return Options(on_end=getattr(task, "on_end", None)), error
+        try:
+            return Options(on_end=on_end_of(task)), error
+        except ConfigError as of_hook:
+            return Options(), of_hook
 
 
 @functools.cache
-def needs_depend_on_request(task: Task) -> bool:
-    return any(isinstance(getattr(task.__class__, name, None), property) for name in options.NEEDS)
+def may_depend_on_request(task: Task) -> bool:
+    return any(isinstance(getattr(task.__class__, name, None), property) for name in options.NAMES)
 
 
 def hook_of(task: Task) -> Callable[[JobRecord], object] | None:
-    hook = options_of(task).on_end
+    hook = on_end_of(task)
     # A plain function given as a class attribute, as the decorator gives it, has been bound by mistake.
     if inspect.ismethod(hook) and hook.__self__ is task:
         parameters = list(inspect.signature(hook.__func__).parameters.values())
