@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Callable
+from datetime import datetime, timezone
 
 from billiard.einfo import ExceptionInfo
 from celery import signals, states
@@ -19,7 +20,7 @@ from jobguard._model.records import JobRecord
 from jobguard._model.states import Ending, State
 from jobguard._queues.celery import broker, envelope, internals, publishing, task_options, work
 from jobguard._queues.celery.envelope import Envelope
-from jobguard._queues.celery.internals import App, Message, Producer, Task
+from jobguard._queues.celery.internals import App, Keywords, Message, Producer, Task
 from jobguard._store import room
 from jobguard._store.requests import Follows
 from jobguard._store.store import Step, Store
@@ -155,24 +156,26 @@ class CelerySettling:
         elif then.tell == Tell.AS_IS:
             self._succeed(task, request, step)
         else:
-            self._fail(task, request, ending, stored.record.stack)
+            self._fail(task, request, stored, ending, stored.record.stack)
 
     def _reopen(self, task: Task, step: Step) -> None:
         """Or whoever waits for the result of a job that was resumed would get its earlier ending."""
         request = Envelope.decode(step.message).request(self._app) if step.message else Context()
-        if not _stores_errors(task, request) or _stored_state(task, step.stored.id) not in states.PROPAGATE_STATES:
+        if not _stores_errors(task, request):
+            return
+        if _stored_meta(task, step.stored.id).get("status") not in states.PROPAGATE_STATES:
             return
         # If its message was still with the broker, the job may have run by now, and that is its new ending.
         if (now := self._store.read_run(step.stored.run)) and now.is_resuming:
             task.backend.store_result(step.stored.id, None, states.PENDING, request=request)
 
     def _succeed(self, task: Task, request: Context, step: Step) -> None:
-        if work.needs_result(task, request) and _stored_state(task, request.id) == states.SUCCESS:
+        if work.needs_result(task, request) and _has_stored(task, step.stored, states.SUCCESS):
             return
         if step.result is None:
             ending = disposition.without_result().ending
             self._store.warn(step.stored.run, ending.message)
-            self._fail(task, request, ending, None)
+            self._fail(task, request, step.stored, ending, None)
             return
         content_type, encoding = internals.encoding_of(work.result_serializer(task))
         result = serialization.loads(step.result, content_type, encoding, accept=[content_type])
@@ -181,14 +184,14 @@ class CelerySettling:
             self._app.signature(callback).apply_async((result,), **lineage)
         if request.chain:
             self._app.signature(request.chain[-1]).apply_async((result,), chain=request.chain[:-1], **lineage)
-        task.backend.mark_as_done(request.id, result, request, not task.ignore_result)
+        task.backend.mark_as_done(request.id, result, request, not work.ignores_result(task, request))
         _send_event(task, request, "task-succeeded", result=None, runtime=None)
         _guardedly(task.on_success, result, request.id, request.args, request.kwargs)
         signals.task_success.send(sender=task, result=result)
         _guardedly(task.after_return, states.SUCCESS, result, request.id, request.args, request.kwargs, None)
 
-    def _fail(self, task: Task, request: Context, ending: Ending, stack: str | None) -> None:
-        if ending.state == State.FAILED and _stored_state(task, request.id) == states.FAILURE:
+    def _fail(self, task: Task, request: Context, stored: Stored, ending: Ending, stack: str | None) -> None:
+        if ending.state == State.FAILED and _has_stored(task, stored, states.FAILURE):
             return  # the job's own exception is there, which is better than our text
         try:
             raise ending.error()
@@ -245,11 +248,35 @@ class CelerySettling:
         return task_options.hook_of(self._task(step))
 
 
-def _stored_state(task: Task, job_id: str) -> str | None:
+def _stored_meta(task: Task, job_id: str) -> Keywords:
     backend = task.backend
     if type(backend).__name__ == "DisabledBackend" or backend.as_uri().startswith("rpc:"):
+        return {}
+    return dict(backend.get_task_meta(job_id, cache=False))
+
+
+def _has_stored(task: Task, stored: Stored, state: str) -> bool:
+    """Whether the job's last attempt has stored this state, as opposed to an earlier run of its id.
+
+    The attempt notes when its function ended, by the clock that then dates its result. So a result with an earlier date
+    is not its own, however the hosts' clocks differ. Any other is taken to be.
+    """
+    if not stored.attempts or (meta := _stored_meta(task, stored.id)).get("status") != state:
+        return False
+    done, returned = _date_done(meta), stored.settler_notes.get(work.RETURNED_AT)
+    return not (done and returned and done < datetime.fromisoformat(returned))
+
+
+def _date_done(meta: Keywords) -> datetime | None:
+    """None if its time zone is unknown, as when a database has dropped that."""
+    done = meta.get("date_done")
+    if isinstance(done, datetime):
+        return done if done.tzinfo else None
+    try:
+        parsed = datetime.fromisoformat(str(done))
+    except ValueError:
         return None
-    return str(backend.get_state(job_id))
+    return parsed if parsed.tzinfo else parsed.replace(tzinfo=timezone.utc)  # as Celery 5.3 writes it
 
 
 def _guardedly(handler: Callable[..., object], *args: object) -> None:

@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from datetime import datetime, timezone
 from types import FrameType
 
 from celery import states
@@ -32,6 +33,8 @@ from jobguard._store.store import Store
 
 SOFT_LIMIT_SIGNAL = signal.SIGUSR1
 FOLLOWERS = ("chain", "callbacks", "errbacks", "chord")
+RETURNED_AT = "returned_at"
+"""The note by which a settler tells this attempt's stored result from an earlier run's."""
 
 
 def result_serializer(task: Task) -> str:
@@ -96,9 +99,11 @@ class TaskWork(Work):
             return self._as_instruction(error, sent=None) or Interpretation()
         meaning = self._as_instruction(error, self.here.continued)
         meaning = meaning or (Interpretation() if error else self._as_result(value))
+        notes: dict[str, object] = {RETURNED_AT: datetime.now(timezone.utc).isoformat()}
         # A task cuts its chain short by clearing these, and a settler must not resume it.
-        cleared = [name for name in self._followers if not getattr(self.request, name)]
-        return replace(meaning, settler_notes={"cleared": cleared}) if cleared else meaning
+        if cleared := [name for name in self._followers if not getattr(self.request, name)]:
+            notes["cleared"] = cleared
+        return replace(meaning, settler_notes=notes)
 
     def _as_instruction(self, error: BaseException | None, sent: str | None) -> Interpretation | None:
         def ended(state: State, reason: str, message: str, asked: Asked = Asked.NOTHING) -> Interpretation:
