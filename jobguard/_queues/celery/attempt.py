@@ -23,8 +23,9 @@ from jobguard._engine.garbage import collect_now_and_then
 from jobguard._engine.in_slot import Arrangement
 from jobguard._model.dispositions import Rerun, Tell
 from jobguard._model.errors import StoreUnavailable
+from jobguard._model.log_fields import mention
 from jobguard._model.options import changed
-from jobguard._model.states import State
+from jobguard._model.states import Ending, State
 from jobguard._model.units import format_duration
 from jobguard._process.ending.outcome import Result
 from jobguard._process.plan import Deadline, Plan, ShutdownFlag, Terms
@@ -34,6 +35,7 @@ from jobguard._queues.celery.internals import Headers, Task, Traced
 from jobguard._queues.celery.settling import CelerySettling
 from jobguard._queues.celery.tracing import Call, TracerWork
 from jobguard._store.lease import Admission
+from jobguard._store.outages import StoreRejected
 from jobguard._store.requests import Delivery
 from jobguard._store.store import new_token
 
@@ -43,9 +45,19 @@ SHUTDOWN = ShutdownFlag()
 """The worker resets it before the pool is forked. A pool that is spawned finds the worker's through a claim."""
 
 
+class LeftToLease(Ignore):  # type: ignore[misc]
+    """The pool has given up on the store. A job that has not started is to go back to the broker, and one that has is
+    settled once its lease has run out. Celery stores nothing for it, as for any `Ignore`.
+    """
+
+
+def rejected_ending(error: StoreRejected) -> Ending:
+    return Ending(State.FAILED, "not-started", f"The job could not be started. {error}")
+
+
 class CeleryAdapter(Adapter):
     def __init__(self, task: Task, request: Context) -> None:
-        self.store, self._task = lookup.store_in_worker(task.app), task
+        self.store, self._task, self._request = lookup.store_in_worker(task.app), task, request
         headers = request.headers or {}
         # There is no claim if the worker's consumer isn't Celery's own.
         self.claim: Headers = headers.get(envelope.CLAIM) or {}
@@ -65,6 +77,29 @@ class CeleryAdapter(Adapter):
 
     def attempt(self) -> Attempt:
         return Attempt(self, self.assignment, token=self.claim.get("token"))
+
+    def begin(self, attempt: Attempt) -> Admission:
+        """Raises `Ignore` if the store rejects the job, which has then failed."""
+        try:
+            answer = attempt.begin(claimed=self.claim.get("run"))
+        except StoreRejected as error:
+            log.error("Job %s is not started. %s", attempt.label, error)
+            self._fail_unstarted(rejected_ending(error))
+            raise Ignore(str(error)) from None
+        if answer == Admission.ENDED:
+            attempt.let_go(written=False)
+        return answer
+
+    def _fail_unstarted(self, ending: Ending) -> None:
+        """A settler tells Celery of an ending that is on record. If this one can't be, Celery is told from here."""
+        job_id, token = self.assignment.job.id, self.claim.get("token")
+        try:
+            stored = self.through_outage(lambda: self.store.abandon(job_id, ending, token=token))
+        except StoreRejected as error:
+            log.debug("The failure of job %s can't be recorded either: %s", mention(job_id), error)
+            stored = None
+        if not (stored and stored.state.terminal and stored.run == self.claim.get("run")):
+            self._task.backend.mark_as_failure(job_id, ending.error(), None, self._request)
 
     def terms(self) -> Terms:
         deadlines, hook_timeout = [], self.store.settings.hook_timeout
@@ -103,14 +138,14 @@ def trace_in_slot(task: Task, call: Call, cutter: Cutter) -> Traced | None:
         return TracerWork(task.name, packed, attempt.grant, adapter.soft_limit, cutter.init_has_worked, decided)
 
     try:
-        if (answer := attempt.begin(claimed=adapter.claim.get("run"))) != Admission.GO:
-            if answer == Admission.ENDED:
-                attempt.let_go(written=False)
+        if adapter.begin(attempt) != Admission.GO:
             return internals.traced_failure(Ignore(f"jobguard: the job is {attempt.stored.state}"))
         terms = replace(adapter.terms(), spawn=spawn, start_up_timeout=cutter.start_up_timeout)
         served = in_slot.run(attempt, cutter.slots_for(kind), kind, terms, job)
-    except StoreUnavailable as error:  # in a cold shutdown; the lease settles the job
-        return internals.traced_failure(Ignore(str(error)))
+    except Ignore as refusal:
+        return internals.traced_failure(refusal)
+    except StoreUnavailable as error:  # an outage during a cold shutdown, or a rejection after the start
+        return internals.traced_failure(LeftToLease(str(error)))
     finally:  # or a fault of ours would leave the job running for as long as this process lives
         attempt.lease.heartbeat.drop(attempt.lease)
     if served is None:
@@ -142,9 +177,7 @@ def run_function_alone(task: Task, call: Callable[[], object]) -> object:
     work.hide_our_headers(request)
     attempt = adapter.attempt()
     try:
-        answer = attempt.begin(claimed=adapter.claim.get("run"))
-        if answer == Admission.ENDED:
-            attempt.let_go(written=False)
+        answer = adapter.begin(attempt)
         if answer == Admission.DUPLICATE and task.track_started and attempt.stored.state == State.KILLED_BY_USER:
             # Celery's tracer has just stored STARTED, over the settler's REVOKED.
             task.backend.mark_as_revoked(attempt.job.id, str(attempt.stored.ending))
@@ -152,8 +185,9 @@ def run_function_alone(task: Task, call: Callable[[], object]) -> object:
             raise Ignore(f"jobguard: the job is {attempt.stored.state}, so it is not started")
         job = work.FunctionWork(task, call, adapter.store, attempt.grant, adapter.soft_limit)
         conclusion = attempt.run(Plan(job, adapter.terms()))
-    except StoreUnavailable as error:  # in a cold shutdown; the lease settles the job
-        raise Ignore(str(error)) from None
+    except StoreUnavailable as error:  # as in `trace_in_slot`
+        attempt.lease.heartbeat.drop(attempt.lease)
+        raise LeftToLease(str(error)) from None
     if conclusion is None:
         raise Ignore("jobguard: the attempt had been given up")
     closing, outcome = attempt.closing(conclusion), conclusion.report.outcome

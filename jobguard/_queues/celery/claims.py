@@ -21,13 +21,13 @@ from signal import SIGKILL, SIGTERM
 from jobguard._engine.disposition import policy_for
 from jobguard._engine.placer import Placed, Placer
 from jobguard._model import threads
-from jobguard._model.errors import JobTerminated, StoreUnavailable
+from jobguard._model.errors import StoreUnavailable
 from jobguard._model.options import Options, changed
 from jobguard._model.placing import Lodging, Needs, Want
 from jobguard._model.states import Ending, State
 from jobguard._model.text import one_line
 from jobguard._queues.celery import envelope, internals, routes, settling, task_options
-from jobguard._queues.celery.attempt import SHUTDOWN
+from jobguard._queues.celery.attempt import SHUTDOWN, rejected_ending
 from jobguard._queues.celery.envelope import Envelope
 from jobguard._queues.celery.internals import Consumer, Headers, Message, Task
 from jobguard._store.heartbeat import heartbeat_for
@@ -128,8 +128,11 @@ class Claim:
             return stored is not None and stored.token == lease.token
 
         def watch() -> None:
-            while through_outage(is_running):
-                time.sleep(0.25)
+            try:
+                while through_outage(is_running):
+                    time.sleep(0.25)
+            except StoreRejected as error:
+                log.warning("Job %s is taken to have ended, and its slot is free. %s", lease.mention, error)
             self.free()
 
         # Started behind the queued writes, so that it sees an `abandon` that came just before.
@@ -309,7 +312,7 @@ class Claims:
             if parked:  # it is still there, and would be found again at once
                 self.rooms.put_off_look(_AFTER_REJECTION)
                 return NotClaimed.DROP
-            failure = JobTerminated(f"failed: The job could not be started. {error}")
+            failure = rejected_ending(error).error()
             self.in_background(
                 lambda: task.backend.mark_as_failure(lease.job.id, failure, None, kept.request(task.app))
             )
@@ -364,14 +367,13 @@ class Claims:
     def _await_redis(self, first: Callable[[], object]) -> None:
         """Claim nothing until Redis takes writes again and `first` has run, so that the loop pays one timeout only."""
 
-        def back() -> None:
-            self.store.check_writable()
-            first()
+        def resume() -> None:
             self._redis_is_away = False
             self.on_change()
 
         self._redis_is_away = True
-        self.in_background(back)
+        for write in (self.store.check_writable, first, resume):  # apart, so that a rejection stops only its own
+            self.in_background(write)
 
 
 def _overrides_of(message: Message) -> Overrides:

@@ -9,14 +9,14 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from celery.exceptions import Ignore, Reject, Retry, Terminated, WorkerLostError
-from celery.worker import state
+from celery.exceptions import Reject, Retry, Terminated, WorkerLostError
 from celery.worker.request import Request
 
 from jobguard._model.states import Ending, State
 from jobguard._model.text import sentence
 from jobguard._process.ending.outcome import describe
-from jobguard._queues.celery import envelope
+from jobguard._queues.celery import envelope, internals, tracing
+from jobguard._queues.celery.attempt import LeftToLease
 from jobguard._queues.celery.claims import Claim, revoke_request
 
 log = logging.getLogger("jobguard")
@@ -56,8 +56,7 @@ class GuardedRequest(_Base):  # type: ignore[misc]
             finally:
                 # Only with this setting can a task succeed that no attempt has run.
                 if not result[0] and self.task.app.conf.worker_deduplicate_successful_tasks:
-                    message = "Celery found a stored result for this id, and did not run the task."
-                    self._end(Ending(State.SUCCEEDED, None, message), written=True)
+                    self._end(tracing.FOUND_STORED_RESULT, written=True)
                 elif not result[0] and self._claim:
                     self._claim.free()
 
@@ -79,7 +78,7 @@ class GuardedRequest(_Base):  # type: ignore[misc]
         error = exc_info.exception
         error = error.exc if type(error).__name__ == "ExceptionWithTraceback" else error
         if isinstance(error, WorkerLostError | Terminated | SystemExit):
-            state.task_ready(self)
+            internals.unreserve(self)
             log.error(
                 "The pool's process died under %s[%s]: %r. jobguard settles the job.",
                 self.name,
@@ -91,12 +90,13 @@ class GuardedRequest(_Base):  # type: ignore[misc]
             return self._claim.free_when_ended()
         try:
             return super().on_failure(exc_info, *args, **kwargs)
-        finally:  # all of this matters only if before_start or a signal's handler raised the error
-            if isinstance(error, Reject) and error.requeue and self.task.acks_late:
+        finally:  # all of this matters only if no attempt has started, as when a signal's handler raised the error
+            is_requeued = isinstance(error, Reject) and error.requeue and self.task.acks_late
+            if is_requeued or isinstance(error, LeftToLease):
                 self._claim.hand_back()
-            reason = "ignored" if isinstance(error, Ignore) else "not-started"
-            message = f"The job was not started, because its set-up raised {sentence(describe(error))}"
-            self._end(None if isinstance(error, Retry) else Ending(State.FAILED, reason, message), written=True)
+                self._claim.free()
+            else:
+                self._end(None if isinstance(error, Retry) else tracing.set_up_failure(error), written=True)
 
     def on_timeout(self, soft: bool, timeout: float) -> Any:
         try:
@@ -120,7 +120,7 @@ class GuardedRequest(_Base):  # type: ignore[misc]
         if self._claim is None:
             super()._announce_revoked(reason, terminated, signum, expired)
             return
-        state.task_ready(self)
+        internals.unreserve(self)
         self._already_revoked = True
         if expired:
             self._claim.abandon(

@@ -23,8 +23,18 @@ from jobguard._queues.celery.internals import Keywords, Task, Traced
 
 log = logging.getLogger("jobguard")
 
+FOUND_STORED_RESULT = Ending(
+    State.SUCCEEDED, None, "Celery found a stored result for this id, and did not run the task."
+)
+
 awaiting: TracerWork | None = None
 """In the job's process: the work whose tracer has yet to call the task."""
+
+
+def set_up_failure(error: BaseException) -> Ending:
+    """For an exception that came before the task's function, from `before_start` or from the tracer itself."""
+    message = f"The job was not started, because its set-up raised {sentence(describe(error))}"
+    return Ending(State.FAILED, "ignored" if isinstance(error, Ignore) else "not-started", message)
 
 
 @dataclass(frozen=True)
@@ -123,14 +133,12 @@ class TracerWork(work.TaskWork):
 
     def interpret(self, value: object, error: BaseException | None) -> Interpretation:
         if self.task is None and error is None:
-            message = "Celery found a stored result for this id, and did not run the task."
-            return Interpretation(Ending(State.SUCCEEDED, None, message))
+            return Interpretation(FOUND_STORED_RESULT)
         meaning = super().interpret(value, error)
         if not self._set_up_error or error is not self._set_up_error or meaning.asked in (Asked.SENT, Asked.RESEND):
             return meaning
-        message = f"The job was not started, because its set-up raised {sentence(describe(self._set_up_error))}"
-        ending = Ending(State.FAILED, "ignored" if isinstance(error, Ignore) else "not-started", message)
-        return Interpretation(ending, Asked.SILENCE if isinstance(error, Ignore | Reject) else Asked.NO_RETRY)
+        asked = Asked.SILENCE if isinstance(error, Ignore | Reject) else Asked.NO_RETRY
+        return Interpretation(set_up_failure(self._set_up_error), asked, settler_notes=meaning.settler_notes)
 
     def _report_never_called(self, traced: Traced | None) -> None:
         """The tracer has failed before the task, or found that it needn't run. Either way it has told Celery."""

@@ -1,0 +1,82 @@
+"""A store that fails between a Celery job's claim and its start costs neither the job nor the worker."""
+
+import signal
+
+import pytest
+
+from jobguard._store.store import PREFIX, store_for
+from tests.apps import jobs
+from tests.support.waiting import until
+
+FAULTY = "tests.apps.store_faults"
+ARRANGEMENTS = pytest.mark.parametrize("start_method", ["auto", "fork"])
+
+
+@ARRANGEMENTS
+def test_a_job_that_an_outage_and_a_cold_shutdown_keep_from_starting_is_sent_again(celery_rig, start_method):
+    rig = celery_rig
+    worker = rig.start_worker(pool="threads", TEST_PRELOAD=FAULTY, TEST_STORE_FAULTS="start=away")
+    job_id = rig.submit(jobs.echo, 7, start_method=start_method)
+    rig.noted("start")
+
+    worker.signal(signal.SIGQUIT)
+    worker.wait()
+
+    assert rig.client.get(job_id).state == "queued"
+    rig.start_worker()
+    assert rig.result(job_id) == 7
+
+
+@ARRANGEMENTS
+def test_a_job_whose_start_the_store_rejects_fails_in_both_records(celery_rig, start_method):
+    rig, store = celery_rig, store_for(celery_rig.server.url)
+    pool = rig.frozen_pool(rig.start_worker())
+    signature = rig.signature(jobs.echo, start_method=start_method)
+    job_id = signature.apply_async(link_error=rig.app.signature("errback")).id
+    until(lambda: store.read(job_id).is_held, "the claim")
+
+    store.redis.hset(f"{PREFIX}run:{store.read(job_id).run}", "deliveries", "not JSON")
+    pool.resume()
+
+    assert rig.noted("on_end")["reason"] == "not-started"
+    assert "can't take this job's record" in rig.wait(job_id).message
+    assert "can't take this job's record" in rig.failure(job_id)
+    assert len(rig.lines("errback")) == 1
+    assert rig.result(rig.submit(jobs.echo, 1)) == 1
+
+
+def test_celery_is_told_even_if_the_store_rejects_the_ending_too(celery_rig):
+    rig, store = celery_rig, store_for(celery_rig.server.url)
+    pool = rig.frozen_pool(rig.start_worker())
+    job_id = rig.submit(jobs.echo)
+    until(lambda: store.read(job_id).is_held, "the claim")
+
+    key = f"{PREFIX}id:{job_id}"
+    store.redis.pipeline().delete(key).rpush(key, "not a string").execute()
+    pool.resume()
+
+    assert "can't take this job's record" in rig.failure(job_id)
+    assert rig.result(rig.submit(jobs.echo, 1)) == 1
+
+
+def test_a_worker_claims_again_after_an_outage_even_if_its_release_is_rejected(celery_rig):
+    rig = celery_rig
+    rig.start_worker(TEST_PRELOAD=FAULTY, TEST_STORE_FAULTS="claim=away-once,release=rejected")
+
+    job_id = rig.submit(jobs.echo, 7)
+
+    rig.noted("release")
+    assert rig.result(job_id) == 7
+
+
+def test_a_slot_comes_free_even_if_the_record_of_its_lost_job_cannot_be_read(celery_rig):
+    rig, store = celery_rig, store_for(celery_rig.server.url)
+    pool = rig.frozen_pool(rig.start_worker())
+    pool.resume()
+    job_id = rig.submit(jobs.hold)
+    rig.noted("started")
+
+    store.redis.set(f"{PREFIX}run:{store.read(job_id).run}", "not a hash")
+    pool.kill()
+
+    assert rig.result(rig.submit(jobs.echo, 1)) == 1
