@@ -126,6 +126,10 @@ class CommandAdapter(Adapter):
         deadline = time.monotonic() + self.store.settings.lost_after
         return through_outage(action, lambda: bool(self._relay.signum) or time.monotonic() > deadline)
 
+    def keeps_waiting(self, waited: float) -> bool:
+        """Each of its own attempts has let go before the next, so the lease is another run's."""
+        return False
+
     def on_link(self, link: Link) -> None:
         self._relay.attach(link)
 
@@ -154,7 +158,8 @@ def recorded(
         attempt, answer = _admitted(
             adapter, Assignment(job, Delivery(new_token(), follows), options, worker=WORKER), relay
         )
-        if answer != Admission.GO:  # it was cancelled before it could start
+        if answer != Admission.GO:  # it was cancelled before it could start, or another run has taken the id
+            _refuse_if_live(attempt.stored.record)
             if answer == Admission.ENDED:
                 attempt.let_go(written=True)
             return attempt.stored.record
@@ -199,5 +204,9 @@ def _check_free(client: Client, job_id: str) -> None:
         record = client.get(job_id)
     except JobNotFound:
         return
+    _refuse_if_live(record)
+
+
+def _refuse_if_live(record: JobRecord) -> None:
     if not record.state.terminal:
-        raise ConfigError(f"Job {job_id} is still {record.state}. Give another --id, or cancel that job first.")
+        raise ConfigError(f"Job {record.id} is still {record.state}. Give another --id, or cancel that job first.")
