@@ -44,6 +44,11 @@ _UNBLOCK_PAUSES = (0.001, 0.004, 0.015, 0.06, 0.25)
 _FREE_LOOKS, _PACE = 20, 0.1
 
 
+def is_refused_for_good(error: Exception) -> bool:
+    """Whether Redis lacks the command or an ACL forbids it. Only the store, which has no other way, waits that out."""
+    return isinstance(error, redis.ResponseError) and (not is_outage(error) or "permission" in str(error))
+
+
 @dataclass(frozen=True)
 class _Client:
     """A connection, as Redis knows it."""
@@ -142,7 +147,7 @@ class Waker:
                 self._bell[1].send(b".")
 
     def _note_fault(self, error: Exception) -> None:
-        if isinstance(error, redis.ResponseError) and (not is_outage(error) or "permission" in str(error)):
+        if is_refused_for_good(error):
             self._is_refused = True
             log.info(
                 "Redis won't tell this worker of new jobs (%s), so one with a priority or on a second queue may start "

@@ -6,7 +6,6 @@ Only the gate calls it, in the loop of the worker's main process.
 from __future__ import annotations
 
 import functools
-import logging
 import time
 from collections.abc import Mapping
 
@@ -18,8 +17,6 @@ from jobguard._queues.celery.envelope import Envelope
 from jobguard._queues.celery.held import Held
 from jobguard._queues.celery.internals import Consumer, Strategy
 from jobguard._store.room import room_of
-
-log = logging.getLogger("jobguard")
 
 _ROUTE = ("exchange", "routing_key", "priority")
 

@@ -26,7 +26,6 @@ from kombu.utils import json as kombu_json
 from jobguard._queues import waking
 from jobguard._queues.celery import internals
 from jobguard._queues.celery.internals import Message, RedisChannel, RedisConnection, TaskConsumer
-from jobguard._store.outages import is_outage
 
 log = logging.getLogger("jobguard")
 
@@ -199,7 +198,7 @@ class _Taking:
     def _on_refusal(self, error: redis.ResponseError) -> None:
         if "maxmemory" in str(error):
             self._next = _Step.REST
-        elif is_outage(error) and "permission" not in str(error):
+        elif not waking.is_refused_for_good(error):
             raise error  # as in a failover, after which Celery reconnects
         else:
             self._next = _Step.STOCK

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from redis import Redis
 from rq import Queue
 from rq.defaults import CALLBACK_TIMEOUT
+from rq.exceptions import NoSuchJobError
 from rq.job import Job, JobStatus, Retry
 from rq.registry import CanceledJobRegistry
 from rq.serializers import JSONSerializer
@@ -30,7 +31,6 @@ from jobguard._model.tags import Tags
 from jobguard._model.text import one_line
 from jobguard._queues.rq import enqueued, internals, meta, naming, rate_limits
 from jobguard._queues.rq.internals import Keywords, Serializer
-from jobguard._queues.rq.internals import execution_argument as execution_argument
 from jobguard._store import requests
 
 log = logging.getLogger("jobguard")
@@ -147,13 +147,27 @@ def described(job: Job) -> requests.Job:
     return requests.Job(job.id, name, job.origin, scope_of(job.origin), tags=tags, made_at=made_at.timestamp())
 
 
-def serializer_for(connection: Redis, job_id: str) -> Serializer:
-    """The job's serializer, for a process that wasn't told: JSON, or None for pickle. Else `LookupError`."""
-    return serializer_of(connection.execute_command("HGET", internals.job_key(job_id), "data") or b"", job_id)
+def expires_in(client: Redis, job_key: str | bytes) -> float | None:
+    """With a `ttl` RQ's record just vanishes, which would look like a deletion. So ours expires a moment before."""
+    left: int = client.execute_command("TTL", job_key)
+    return left - 1 if left >= 0 else None
+
+
+def fetch(connection: Redis, job_id: str, serializer: Serializer, job_class: type[Job] = Job) -> Job | None:
+    try:
+        return job_class.fetch(job_id, connection=connection, serializer=serializer)
+    except NoSuchJobError:
+        return None
+
+
+def fetch_guessing(connection: Redis, job_id: str) -> Job | None:
+    """For a process that wasn't told the job's serializer. Raises `LookupError` as `serializer_of` does."""
+    data = connection.execute_command("HGET", internals.job_key(job_id), "data") or b""
+    return fetch(connection, job_id, serializer_of(data, job_id))
 
 
 def serializer_of(data: bytes, job_id: str) -> Serializer:
-    """The same, given the job's `data`, or its first kilobyte."""
+    """JSON, or None for pickle, going by the job's `data` or its first kilobyte. Any other is a `LookupError`."""
     try:
         data = zlib.decompressobj().decompress(data, 1)
     except zlib.error:  # RQ reads such data as it is, too

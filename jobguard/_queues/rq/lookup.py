@@ -13,7 +13,6 @@ import time
 from dataclasses import replace
 
 from redis import Redis
-from rq.exceptions import NoSuchJobError
 from rq.job import Job
 from rq.registry import CanceledJobRegistry
 
@@ -189,14 +188,13 @@ def _cancelling(store: Store, glance: Glance, stored: Stored | None) -> Cancelli
     )
 
 
-def _fetch(glance: Glance) -> tuple[Job, bool]:
+def _fetch(glance: Glance) -> tuple[Job | None, bool]:
     """The job, and whether this process can read its meta."""
     try:
-        serializer, readable = jobs.serializer_for(glance.connection, glance.id), True
+        return jobs.fetch_guessing(glance.connection, glance.id), True
     except LookupError as error:
         log.debug("The job's meta is left alone: %s.", error)
-        serializer, readable = None, False
-    return Job.fetch(glance.id, connection=glance.connection, serializer=serializer), readable
+        return jobs.fetch(glance.connection, glance.id, None), False
 
 
 def adopt(store: Store, job_id: str, stored: Stored | None) -> None:
@@ -206,19 +204,17 @@ def adopt(store: Store, job_id: str, stored: Stored | None) -> None:
     if glance.status == "canceled":
         cancel(store, job_id, stored, _THROUGH_RQ)
     elif glance.status in WAITING:
-        # With a `ttl` RQ's record just vanishes, which would look like a deletion. So ours expires a moment before.
         with outages.reaching(glance.connection):
-            left = glance.connection.ttl(internals.job_key(job_id))
-        store.enqueued(glance.job, glance.key, expires_in=left - 1 if left >= 0 else None)
+            expires_in = jobs.expires_in(glance.connection, internals.job_key(job_id))
+        store.enqueued(glance.job, glance.key, expires_in=expires_in)
 
 
 def resumable(store: Store, stored: Stored) -> Resumable | None:
     if (glance := _glance(store, stored.id)) is None:
         return None
     with outages.reaching(glance.connection):
-        try:
-            job, _ = _fetch(glance)
-        except NoSuchJobError:
+        job, _ = _fetch(glance)
+        if job is None:
             return None
         if not stored.attempts and not job.dependencies_are_met():
             raise ConfigError(f"Job {stored.id} depends on jobs that have not finished. Resume or run those first.")
@@ -231,9 +227,8 @@ def resumable(store: Store, stored: Stored) -> Resumable | None:
 
 
 def _withdraw(store: Store, glance: Glance, cancelled: Stored) -> None:
-    try:
-        job, readable = _fetch(glance)
-    except NoSuchJobError:
+    job, readable = _fetch(glance)
+    if job is None:
         log.debug("Job %s was deleted from RQ as it was being cancelled.", mention(glance.id))
         return
     if job.get_status(refresh=False) != "started":  # a worker may have taken it since the glance

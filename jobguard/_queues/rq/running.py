@@ -114,18 +114,17 @@ class JobRunner:
             return False
         adapter = self.adapter_for(job)
         try:
-            return bool(Needs.of(self._expected(adapter))) and self._park(adapter, queue)
+            if has_needs := bool(Needs.of(self._expected(adapter))):
+                self._park(adapter, queue)
         except StoreRejected as error:
             log.debug("Job %s can't be parked, as its start is about to find: %s", mention(job.id), error)
             return False
+        return has_needs
 
-    def _park(self, adapter: RqAdapter, queue: Queue) -> bool:
+    def _park(self, adapter: RqAdapter, queue: Queue) -> None:
         job, attempt, client = adapter.job, adapter.attempt, self._worker.connection
-        # With a `ttl` RQ's record just vanishes, which would look like a deletion. So ours expires a moment before.
-        left = adapter.through_outage(lambda: client.ttl(job.key)) if job.ttl else -1
-        park = functools.partial(
-            self._placer.rooms.park, attempt.lease, 0, {}, expires_in=left - 1 if left >= 0 else None
-        )
+        expires_in = adapter.through_outage(lambda: jobs.expires_in(client, job.key)) if job.ttl else None
+        park = functools.partial(self._placer.rooms.park, attempt.lease, 0, {}, expires_in=expires_in)
         while (answer := adapter.through_outage(lambda: park(self.want_of(adapter)))) == Admission.CHANGED:
             pass
         attempt.move_out()
@@ -133,12 +132,11 @@ class JobRunner:
             adapter.through_outage(lambda: jobs.put_back(client, queue, job.id, to_front=False))
             self._busy_pause = min(1, 2 * self._busy_pause)
             time.sleep(self._busy_pause if queue.count <= 1 else _WHILE_BUSY)
-            return True
+            return
         self._busy_pause = _WHILE_BUSY
         adapter.through_outage(lambda: client.lrem(internals.intermediate_key(queue), 1, job.id))
         if answer != Admission.GO:
             adapter.through_outage(lambda: in_worker.turn_away(adapter, answer))
-        return True
 
     def run(self, adapter: RqAdapter, queue: Queue, *, has_own_store: bool) -> None:
         worker, job, attempt = self._worker, adapter.job, adapter.attempt
@@ -151,7 +149,8 @@ class JobRunner:
             if has_own_store:
                 adapter.store.check_writable()
             answer = attempt.begin(claimed=adapter.claimed, give_up=lambda: bool(self._shutdown.level))
-            if answer in (Admission.ELSEWHERE, Admission.CHANGED) and self._park(adapter, queue):
+            if answer in (Admission.ELSEWHERE, Admission.CHANGED):
+                self._park(adapter, queue)
                 return
         except StoreRejected as error:
             log.error("Job %s is not started. %s", attempt.label, error)

@@ -10,7 +10,6 @@ import logging
 from collections.abc import Callable
 
 from redis import Redis
-from rq.exceptions import NoSuchJobError
 from rq.job import Job, Retry
 from rq.utils import import_attribute
 
@@ -54,13 +53,12 @@ class RqSettling:
         return step.stored.parking is not None  # any other step loads the job, and may import its module
 
     def _fetch(self, job_id: str) -> Job | None:
-        job_class = self._worker.job_class if self._worker else Job
-        serializer = self._worker.serializer if self._worker else jobs.serializer_for(self._connection, job_id)
-        try:
-            job: Job = job_class.fetch(job_id, connection=self._connection, serializer=serializer)
-        except NoSuchJobError:
-            return None
-        meta.protect(job)
+        if self._worker:
+            job = jobs.fetch(self._connection, job_id, self._worker.serializer, self._worker.job_class)
+        else:
+            job = jobs.fetch_guessing(self._connection, job_id)
+        if job:
+            meta.protect(job)
         return job
 
     def write(self, step: Step) -> None:
