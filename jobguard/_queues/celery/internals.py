@@ -1,8 +1,9 @@
 """Every private or undocumented name that this adapter uses of Celery, kombu, billiard and redis-py.
 
-The rest of the adapter reaches them through the functions here, and a worker checks `RELIED_ON` as it starts. To use
-another such name, add a function and a row. A process that only reads records imports this module too, so it patches
-nothing on import, and loads Celery's worker modules only where they are used.
+The rest of the adapter reaches them through the functions here, and a worker checks `RELIED_ON` as it starts, or the
+rows for SQS as it connects to that. To use another such name, add a function and a row. A process that only reads
+records imports this module too, so it patches nothing on import, and loads Celery's worker modules only where they are
+used.
 """
 
 from __future__ import annotations

@@ -1,9 +1,10 @@
-"""The `retry_on` and the needs of a job's `@guard`, stored with the job as it is enqueued.
+"""A job's tags, and those options of its `@guard` that a worker needs early, stored with the job as it is enqueued.
 
 A worker learns the decorator's options only when the job's process has imported it, which can take minutes, and the
-worker may be lost meanwhile. And it has to know what a job needs before it gives it a process. So these options
-also travel as JSON, in a field of its own in RQ's hash. RQ ignores
-that field, and keeps it when it saves the job again. What the imported code declares always replaces it.
+worker may be lost meanwhile. And it has to know what a job needs, and for how long, before it gives it a process. So
+`retry_on`, the needs, `max_runtime`, `grace` and `on_shutdown` also travel as JSON, in a field of their own in RQ's
+hash, and the tags in another. RQ ignores those fields, and keeps them when it saves the job again. What the imported
+code declares always replaces the stored options.
 """
 
 from __future__ import annotations

@@ -145,7 +145,8 @@ class JobRunner:
             if self._runs_own_code and not adapter.claimed and self.want_of(adapter).needs:
                 self._park(adapter, queue)
                 return
-            # A start that timed out may yet take effect, so it is repeated. Only before it can the job go back.
+            # A start whose answer is lost may have taken effect, so `begin` repeats it until Redis answers, and holds
+            # the job meanwhile. Asking first lets the job go back to its queue if only jobguard's Redis is away.
             if has_own_store:
                 adapter.store.check_writable()
             answer = attempt.begin(claimed=adapter.claimed, give_up=lambda: bool(self._shutdown.level))

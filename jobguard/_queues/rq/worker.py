@@ -175,7 +175,8 @@ class GuardedWorkerMixin(_Base):  # type: ignore[misc]
         return self._through_outage(dequeue)
 
     def prepare_job_execution(self, job: Job, remove_from_intermediate_queue: bool = False) -> None:
-        # It has gone through that list however many queues there are.
+        # RQ removes the job from the intermediate list only for a worker of one queue, since no other uses that list.
+        # This worker takes every job through it, so the entry is always removed.
         self._through_outage(functools.partial(super().prepare_job_execution, job, True))
 
     @property
@@ -254,7 +255,7 @@ class GuardedWorkerMixin(_Base):  # type: ignore[misc]
         return level >= (ShutdownFlag.COLD if self._has_job else ShutdownFlag.WARM)
 
     def set_state(self, state: str, pipeline: Any = None) -> None:
-        """After a job, that it is idle has gone along with the heartbeat."""
+        """Skips the first write of `idle` after a job, since `heartbeat` has sent that in its pipeline already."""
         has_said, self._has_said_idle = self._has_said_idle and state == WorkerStatus.IDLE, False
         self._is_stored_as_busy = False
         if not has_said:
