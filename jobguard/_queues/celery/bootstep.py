@@ -1,4 +1,4 @@
-"""Fitting jobguard into a Celery worker's main process: the slots, the gate, the settler, revokes and shutdowns."""
+"""Fitting jobguard into a Celery worker's main process: the slots, the slots, the gate and the settler."""
 
 from __future__ import annotations
 
@@ -14,17 +14,15 @@ from typing import Any
 
 import redis
 from celery import bootsteps, signals
-from celery.utils.functional import maybe_list
-from celery.worker.control import Panel
 
 from jobguard._engine.settler import Settler
 from jobguard._model.errors import ConfigError
 from jobguard._model.settings import check_environment
 from jobguard._process.plan import ShutdownFlag
-from jobguard._queues.celery import cutting, internals, lookup, publishing, taking, task_options
+from jobguard._queues.celery import control, cutting, internals, lookup, publishing, taking, task_options
 from jobguard._queues.celery.aliasing import Aliasing
 from jobguard._queues.celery.attempt import SHUTDOWN
-from jobguard._queues.celery.claims import Claims, revoke_request
+from jobguard._queues.celery.claims import Claims
 from jobguard._queues.celery.gate import Gate
 from jobguard._queues.celery.realms import settled_by
 from jobguard._queues.celery.settling import CelerySettling
@@ -112,8 +110,8 @@ class GuardStep(bootsteps.StartStopStep):  # type: ignore[misc]
             # Celery takes a Redis that is full, read-only or failing over for a fatal error. Now it reconnects.
             consumer.connection_errors = (*consumer.connection_errors, redis.ResponseError)
         consumer.on_unknown_task = functools.partial(self._on_unknown_task, consumer.on_unknown_task)
-        self._hear_revokes()
-        self._hear_shutdowns(consumer.controller)
+        control.hear_revokes(self._claims)
+        control.hear_shutdowns(consumer.controller)
         super().__init__(consumer, **kwargs)
 
     def _settled(self) -> tuple[str, ...]:
@@ -231,41 +229,3 @@ class GuardStep(bootsteps.StartStopStep):  # type: ignore[misc]
             self._claims.flush(patience=3)
             self._settler.stop(rooms_with_backlog=self._with_backlog)
             self._aliasing.stop()
-
-    def _hear_revokes(self) -> None:
-        stock = getattr(Panel.data["revoke"], "__wrapped__", Panel.data["revoke"])
-
-        @functools.wraps(stock)
-        def revoke(state: Any, task_id: Any, terminate: bool = False, signal: Any = None, **kwargs: Any) -> Any:
-            request = revoke_request(terminate=terminate, signal=signal)
-            for job_id in maybe_list(task_id) or ():
-                # As in Celery, a task that is running is stopped only with `terminate`.
-                self._claims.cancel(str(job_id), request, only_waiting=not terminate)
-            return stock(state, task_id, terminate, signal, **kwargs)
-
-        Panel.data["revoke"] = revoke
-
-    def _hear_shutdowns(self, controller: Any) -> None:
-        signals.worker_shutting_down.connect(_on_shutting_down, weak=False, dispatch_uid="jobguard")
-        if wait := getattr(controller, "wait_for_soft_shutdown", None):
-            # Celery sends its signal only after a cold shutdown's wait, and after stopping the pool.
-            def wait_for_soft_shutdown() -> None:
-                SHUTDOWN.raise_to(ShutdownFlag.WARM)
-                wait()
-                SHUTDOWN.raise_to(ShutdownFlag.COLD)
-
-            controller.wait_for_soft_shutdown = wait_for_soft_shutdown
-        close = controller.signal_consumer_close
-
-        def signal_consumer_close() -> None:
-            # The `shutdown` command comes by no signal. A worker that is going down because of an error
-            # waits for its jobs, and that is no reason to stop them.
-            if not controller.exitcode:
-                SHUTDOWN.raise_to(ShutdownFlag.WARM)
-            close()
-
-        controller.signal_consumer_close = signal_consumer_close
-
-
-def _on_shutting_down(how: str = "Warm", **_: Any) -> None:
-    SHUTDOWN.raise_to(ShutdownFlag.COLD if how == "Cold" else ShutdownFlag.WARM)
