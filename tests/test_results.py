@@ -35,6 +35,16 @@ def test_a_job_runs_in_a_process_of_its_own_and_returns_its_result(rig):
     assert worker.log.count(f"[{job_id}] started, attempt 1.") == 1
 
 
+def test_an_exception_that_is_false_is_an_exception_all_the_same(rig):
+    rig.start_worker()
+
+    job_id = rig.submit(jobs.fail_falsely)
+
+    assert rig.wait(job_id).reason == "exception"
+    assert "FaultsError" in rig.failure(job_id)
+    assert "JobTerminated" not in rig.failure(job_id)
+
+
 def test_exceptions_keep_their_type_and_the_jobs_traceback(rig):
     rig.start_worker()
     plain, picky = rig.submit(jobs.fail, "bad batch"), rig.submit(jobs.fail_pickily)

@@ -35,7 +35,7 @@ from jobguard._process.ending.outcome import describe, not_started
 from jobguard._process.messages import Ended, News, Report
 from jobguard._process.plan import Plan, Terms, needs_answer
 from jobguard._process.slots import Kept
-from jobguard._process.starting import forking
+from jobguard._process.starting import runtimes
 from jobguard._process.supervisor import Link, Supervised, supervise
 from jobguard._store.heartbeat import heartbeat_for
 from jobguard._store.lease import Admission, Lease
@@ -342,7 +342,7 @@ class Attempt:
         if not needs_answer(declared):
             return
         try:
-            spawn = forking.must_spawn(resolved.start_method)
+            spawn = runtimes.must_spawn(resolved.start_method)
         except ConfigError as error:
             link.stop(Ending(State.FAILED, "bad-options", str(error)), 0)
             return

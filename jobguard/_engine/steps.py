@@ -21,7 +21,7 @@ from jobguard._model.records import HookStatus, JobRecord
 from jobguard._model.states import State
 from jobguard._process.messages import Report
 from jobguard._process.plan import Limits, Plan, Terms, Work
-from jobguard._process.starting.forking import ALWAYS_FORK
+from jobguard._process.starting.runtimes import ALWAYS_FORK
 from jobguard._process.supervisor import supervise
 from jobguard._store.outages import through_outage
 from jobguard._store.store import Step, Store

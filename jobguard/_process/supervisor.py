@@ -20,7 +20,7 @@ from jobguard._process.ending import outcome
 from jobguard._process.guardian import Brief, Connection
 from jobguard._process.messages import Ended, News, Order, Report
 from jobguard._process.plan import Limits, Plan, ShutdownFlag, Work
-from jobguard._process.starting import forking
+from jobguard._process.starting import runtimes
 from jobguard._process.starting.guardians import GuardianHandle
 from jobguard._process.watching.remembered import left_on_page
 
@@ -157,7 +157,7 @@ def supervise(
         os.getpid(),
         shutdown,
         work=work,
-        spawn=isinstance(work, Work) and forking.must_spawn(plan.start_method),
+        spawn=isinstance(work, Work) and runtimes.must_spawn(plan.start_method),
         # The `random` module reseeds itself at a fork.
         random_state=random.getstate() if isinstance(work, Work) and work.keeps_process_state else None,
     )

@@ -169,6 +169,15 @@ def fail(text="bad batch"):
     raise ValueError(text)
 
 
+class FaultsError(Exception):
+    def __len__(self):
+        return 0
+
+
+def fail_falsely():
+    raise FaultsError("none listed")
+
+
 def fail_pickily():
     raise PickyError(3, 1e9)
 

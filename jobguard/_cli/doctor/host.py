@@ -15,7 +15,7 @@ from jobguard._model.states import State
 from jobguard._model.text import listed
 from jobguard._model.units import format_size
 from jobguard._process.plan import Limits, Plan, Terms, Work
-from jobguard._process.starting.forking import ALWAYS_FORK
+from jobguard._process.starting.runtimes import ALWAYS_FORK
 from jobguard._process.supervisor import supervise
 from jobguard._process.watching import cgroup, container, gpu, gpu_probe
 

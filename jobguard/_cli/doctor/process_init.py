@@ -13,7 +13,7 @@ from jobguard._engine.faults import describe_fault
 from jobguard._model.states import State
 from jobguard._process.plan import Limits, Plan, Terms, Work
 from jobguard._process.starting import holdings
-from jobguard._process.starting.forking import ALWAYS_FORK
+from jobguard._process.starting.runtimes import ALWAYS_FORK
 from jobguard._process.supervisor import supervise
 from jobguard._queues.celery import internals, lookup, process_init
 from jobguard._queues.celery.internals import App

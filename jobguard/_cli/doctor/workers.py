@@ -11,7 +11,7 @@ from jobguard._cli.doctor.deployment import Deployment
 from jobguard._cli.doctor.findings import Finding, Level
 from jobguard._model.errors import ConfigError
 from jobguard._model.text import listed
-from jobguard._process.starting import forking
+from jobguard._process.starting import runtimes
 
 _INTO_THE_JOB = "from import time into the job."
 
@@ -44,14 +44,14 @@ def before_fork(deployment: Deployment) -> Iterator[Finding]:
 
 def _started_at_import(deployment: Deployment) -> Iterator[Finding]:
     spawned = "so each job has to start a fresh interpreter and import everything again."
-    if forking.cuda_is_initialised():
+    if runtimes.cuda_is_initialised():
         fix = f"Move CUDA calls, torch.cuda.is_available() among them, {_INTO_THE_JOB}"
         if forked := [name for name, options in deployment.options.items() if options.start_method == "fork"]:
             text = f'Importing the code initialises CUDA, so start_method="fork" fails every job of {listed(forked)}.'
             yield Finding("fork", Level.PROBLEM, text, f'{fix} Or use start_method="auto".')
         else:
             yield Finding("fork", Level.WARNING, f"Importing the code initialises CUDA, {spawned}", fix)
-    elif forking.must_spawn("auto"):
+    elif runtimes.must_spawn("auto"):
         text = f"Importing the code starts the runtime of JAX or TensorFlow, {spawned}"
         yield Finding("fork", Level.WARNING, text, f"Move their first operation {_INTO_THE_JOB}")
     elif deployment.app and deployment.pool and (found := _left_by_imports(deployment, deployment.pool)):
@@ -79,9 +79,9 @@ def _left_by_imports(deployment: Deployment, pool: str) -> str | None:
 
 def _openmp_has_threads() -> bool:
     """OpenMP can't be asked. But pausing it ends its threads, and that shows."""
-    if not forking.openmp_is_loaded():
+    if not runtimes.openmp_is_loaded():
         return False
     before = {thread.id for thread in psutil.Process().threads()}
-    forking.pause_openmp()
+    runtimes.pause_openmp()
     time.sleep(0.05)  # a thread is still listed for a moment after it has been joined
     return bool(before - {thread.id for thread in psutil.Process().threads()})

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from jobguard._process.starting import forking
+from jobguard._process.starting import runtimes
 
 _GPU_IS_FULL = re.compile(
     r"CUDA out of memory"  # PyTorch's allocator
@@ -87,7 +87,7 @@ def _fault(error: BaseException) -> str | None:
     text, runtime_error = str(error), isinstance(error, RuntimeError)
     fault = of_allocator(kinds_of(type(error)), text)
     if fault == "xla":
-        return "allocation" if forking.jax_backends() == {"cpu"} else "gpu"
+        return "allocation" if runtimes.jax_backends() == {"cpu"} else "gpu"
     if fault:
         return fault
     number = error.errno if isinstance(error, OSError) else None

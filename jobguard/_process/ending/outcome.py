@@ -76,6 +76,7 @@ class Result:
 
     value: object = None
     error: BaseException | None = None
+    """Compare it with None. An exception that has a length, such as a list of faults, may be false."""
     told: bool = False
 
 

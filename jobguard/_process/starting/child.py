@@ -23,7 +23,7 @@ from jobguard._process.channel import Channel
 from jobguard._process.ending import exiting
 from jobguard._process.messages import Started, Take
 from jobguard._process.plan import Role, Work
-from jobguard._process.starting import forking, helpers, running, telemetry
+from jobguard._process.starting import forking, helpers, running, runtimes, telemetry
 from jobguard._process.starting.running import RunningJob, Wiring
 
 STACK_SIGNAL = signal.SIGURG  # ignored by default, so harmless to a job that has become another program
@@ -154,7 +154,7 @@ def _serve(launch: Launch, channel: Channel, *, spawned: bool) -> NoReturn:
         job = RunningJob(process, work, launch.take, respawn=lambda: _spawn(launch))
         job.fail_to_start(fault) if fault else work.perform(job)
     elif role:
-        was_light = _anonymous_memory() - size_at_birth < _LIGHT_START_UP and not forking.cuda_is_initialised()
+        was_light = _anonymous_memory() - size_at_birth < _LIGHT_START_UP and not runtimes.cuda_is_initialised()
         channel.send(Started(was_light))
         while (take := _await_job(channel)) and _run_order(process, take, fault):
             pass

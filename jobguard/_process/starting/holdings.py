@@ -21,7 +21,7 @@ from dataclasses import dataclass
 import psutil
 
 from jobguard._process import channel, inspection, linux, tree
-from jobguard._process.starting import forking, telemetry
+from jobguard._process.starting import runtimes, telemetry
 
 _redis_servers: set[int | str] = set()
 _reconnects: Callable[[int, int], bool] = lambda descriptor, inode: False  # noqa: E731
@@ -44,7 +44,7 @@ class Holdings:
     def now(cls) -> Holdings:
         files = frozenset((descriptor, status.st_ino) for descriptor, status in _descriptors())
         children = frozenset(inspection.children(os.getpid()))
-        return cls(frozenset(_thread_ids()), files, children, forking.must_spawn("auto"))
+        return cls(frozenset(_thread_ids()), files, children, runtimes.must_spawn("auto"))
 
 
 def note_redis_servers(servers: Set[int | str], reconnects: Callable[[int, int], bool]) -> None:
@@ -129,8 +129,8 @@ def hazard(
 
     `brokers` are the ports of servers whose connections are the queue's own, which makes new ones in a fork.
     """
-    if not since.needs_spawn and forking.must_spawn("auto"):
-        return "CUDA" if forking.cuda_is_initialised() else "the runtime of JAX or TensorFlow"
+    if not since.needs_spawn and runtimes.must_spawn("auto"):
+        return "CUDA" if runtimes.cuda_is_initialised() else "the runtime of JAX or TensorFlow"
     for thread in _foreign_threads(is_queues):
         if thread.native_id not in since.threads:
             return f"a thread ({thread.name})"

@@ -119,7 +119,7 @@ class RunningJob:
         self.in_function = False  # again, in case a signal's exception cut the block above short
         if os.getpid() != self._pid:  # the job forked, and its child has run on to here
             forking.flush_streams()
-            code = error.code if isinstance(error, SystemExit) else error and 1
+            code = error.code if isinstance(error, SystemExit) else int(error is not None)
             os._exit(code if isinstance(code, int) else int(code is not None))
         page[shared_page.DONE] = 1
         self._note_unseen_sigterm()

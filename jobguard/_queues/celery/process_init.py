@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from celery import signals
 
-from jobguard._process.starting import forking, holdings
+from jobguard._process.starting import holdings, runtimes
 from jobguard._process.starting.holdings import Holdings
 from jobguard._queues.celery import internals
 
@@ -74,7 +74,7 @@ def send_and_survey(
     undone = (f"{what}, which a job's worker_process_shutdown might undo for the others" for what in lasting)
     exclusive = holdings.exclusive(before)
     hazard = holdings.hazard(before, is_celerys) or (None if exclusive else next(undone, None))
-    return responses, Survey(hazard, exclusive, forking.cuda_is_initialised())
+    return responses, Survey(hazard, exclusive, runtimes.cuda_is_initialised())
 
 
 @contextlib.contextmanager

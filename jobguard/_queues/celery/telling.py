@@ -42,7 +42,7 @@ def hand_to_celery(
         raise Ignore(str(then.ending))
     if then.tell == Tell.AS_IS and result.error is None:
         return result.value
-    error = as_exception(result.error) if then.own and result.error else then.ending.error()
+    error = as_exception(result.error) if then.own and result.error is not None else then.ending.error()
     if isinstance(error, Ignore | Reject):  # Celery stores nothing for these
         closing.note_written()
     elif then.tell in (Tell.SCHEDULED, Tell.FAILED_FOR_NOW):

@@ -124,21 +124,23 @@ class TracerWork(work.TaskWork):
             if self.here is None:
                 self.enter(task, task.request, self._store)
             self.call = call
-            result = Result(error=self._set_up_error) if self._set_up_error else job.run_function()
+            result = job.run_function() if self._set_up_error is None else Result(error=self._set_up_error)
             asked_at = time.monotonic()
             decision = Decision(job.report(result), job.stack, asked_at)
             publishing.running = None  # what the hooks send is no further attempt
         closing = ClosingInJob(self._store, self.grant, decision, job)
-        return telling.hand_to_celery(task, closing, replace(result, error=result.error or self.refusal))
+        result = replace(result, error=self.refusal) if result.error is None else result
+        return telling.hand_to_celery(task, closing, result)
 
     def interpret(self, value: object, error: BaseException | None) -> Interpretation:
         if self.task is None and error is None:
             return Interpretation(FOUND_STORED_RESULT)
         meaning = super().interpret(value, error)
-        if not self._set_up_error or error is not self._set_up_error or meaning.asked in (Asked.SENT, Asked.RESEND):
+        is_of_set_up = error is self._set_up_error
+        if error is None or not is_of_set_up or meaning.asked in (Asked.SENT, Asked.RESEND):
             return meaning
         asked = Asked.SILENCE if isinstance(error, Ignore | Reject) else Asked.NO_RETRY
-        return Interpretation(set_up_failure(self._set_up_error), asked, settler_notes=meaning.settler_notes)
+        return Interpretation(set_up_failure(error), asked, settler_notes=meaning.settler_notes)
 
     def _report_never_called(self, traced: Traced | None) -> None:
         """The tracer has failed before the task, or found that it needn't run. Either way it has told Celery."""

@@ -98,7 +98,7 @@ class TaskWork(Work):
         if self.here is None:  # a spawned job that ended while it loaded
             return self._as_instruction(error, sent=None) or Interpretation()
         meaning = self._as_instruction(error, self.here.continued)
-        meaning = meaning or (Interpretation() if error else self._as_result(value))
+        meaning = meaning or (self._as_result(value) if error is None else Interpretation())
         notes: dict[str, object] = {RETURNED_AT: datetime.now(timezone.utc).isoformat()}
         # A task cuts its chain short by clearing these, and a settler must not resume it.
         if cleared := [name for name in self._followers if not getattr(self.request, name)]:
@@ -190,7 +190,8 @@ class FunctionWork(TaskWork):
 
     def restore(self, outcome: Outcome) -> BaseException | None:
         """In the pool: make the request as the job's process has left it. Returns the exception to go by."""
-        request, app, error = self.request, self.task.app, outcome.error or outcome.reply.get("refusal")
+        request, app = self.request, self.task.app
+        error = outcome.reply.get("refusal") if outcome.error is None else outcome.error
         request.children.extend(result_from_tuple(result, app) for result in outcome.reply.get("children") or ())
         request.update(dict.fromkeys(outcome.interpretation.settler_notes.get("cleared", ())))
         if isinstance(error, Retry) and (signature := outcome.reply.get("retry_signature")):

@@ -96,7 +96,7 @@ class Completion:
         if then.tell == Tell.AS_IS:
             internals.set_result(job, result.value)
             return result.value
-        raise as_exception(result.error) if then.own and result.error else jobs.error_for(then.ending)
+        raise as_exception(result.error) if then.own and result.error is not None else jobs.error_for(then.ending)
 
     @property
     def _is_silent(self) -> bool:
@@ -155,7 +155,7 @@ class Completion:
         if then.ending.state == State.SUCCEEDED:
             reason = "The job succeeded, but RQ failed it: its success callback, or a decorator, raised."
             self._note_disagreement(closing, reason)
-        elif self.was_called and not (then.own and self.result.error):
+        elif self.was_called and (not then.own or self.result.error is None):
             text = jobs.error_text(then.ending, closing.stack)
 
         def fail() -> None:

@@ -145,7 +145,7 @@ class HorseWork(JobWork):
         internals.end_execution(worker)
 
     def interpret(self, value: object, error: BaseException | None) -> Interpretation:
-        if error and error is self.refusal:
+        if error is not None and error is self.refusal:
             return Interpretation(not_started(one_line(error)))
         return super().interpret(value, error)
 

@@ -25,7 +25,7 @@ from jobguard._model.options import Layer, Options
 from jobguard._model.placing import Lodging, Needs, Want
 from jobguard._model.states import State
 from jobguard._process.plan import ShutdownFlag
-from jobguard._process.starting import forking, holdings
+from jobguard._process.starting import holdings, runtimes
 from jobguard._queues.rq import connections, in_worker, internals, jobs, meta, naming
 from jobguard._queues.rq.attempt import RqAdapter
 from jobguard._queues.rq.horse import Horse, HorseWork, Parcel
@@ -62,7 +62,7 @@ class JobRunner:
         self._has_said_it_serves = self._was_cut_among_threads = self._has_seen_needs = False
 
     def _role(self) -> Horse:
-        return Horse(self._worker, spawn=forking.must_spawn("auto"))
+        return Horse(self._worker, spawn=runtimes.must_spawn("auto"))
 
     def cut(self) -> None:
         """Make the worker, as it is now, what the next work horses are copies of."""

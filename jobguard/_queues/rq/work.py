@@ -86,7 +86,7 @@ class JobWork(Work):
     def interpret(self, value: object, error: BaseException | None) -> Interpretation:
         if not hasattr(self, "job"):  # a spawned job that ended while it loaded
             return Interpretation()
-        if error:
+        if error is not None:
             meaning = Interpretation()
         elif isinstance(value, Retry) and hasattr(self.worker, "handle_job_retry"):
             meaning = self._as_retry(value)
