@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from jobguard._job import checkpoints, training
 from jobguard._job.calls import current_attempt, should_stop
 from jobguard._job.lightning_saves import Saves
+from jobguard._model.caching import cached_property
 
 __all__ = ["GuardCallback"]
 
@@ -53,7 +54,7 @@ class GuardCallback(_Callback):  # type: ignore[misc]
     _loss: Any = None
     _checkpoint: str | None = None
 
-    @functools.cached_property
+    @cached_property
     def _reporter(self) -> training.Reporter:
         return training.Reporter()
 
@@ -65,7 +66,7 @@ class GuardCallback(_Callback):  # type: ignore[misc]
         save_on_cancel: bool = True,
     ) -> None:
         super().__init__()
-        self._dirpath = None if dirpath is None else os.fspath(dirpath)
+        self._dirpath = None if dirpath is None else os.path.expanduser(dirpath)
         self._remember_as, self._save_on_cancel = remember_as, save_on_cancel
         self._reset()
 

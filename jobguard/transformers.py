@@ -18,6 +18,7 @@ except ModuleNotFoundError as _error:
 
 from jobguard._job import checkpoints, training
 from jobguard._job.calls import current_attempt, recall, should_stop
+from jobguard._model.caching import cached_property
 
 __all__ = ["GuardCallback"]
 
@@ -33,13 +34,14 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
     # These defaults serve a subclass that doesn't call `__init__`, in the hooks that come before any training.
     _remember_as, _save_on_cancel = "checkpoint", True
     _lifted_limit: int | None = None
+    _strategy: Any = None
     _training = False
 
-    @functools.cached_property
+    @cached_property
     def _info(self) -> dict[str, Any]:
         return {}
 
-    @functools.cached_property
+    @cached_property
     def _reporter(self) -> training.Reporter:
         return training.Reporter()
 
@@ -82,8 +84,12 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
             self._vote(args, state, control)
             if args.save_strategy == "best":  # the Trainer decides only after this hook whether it saves
                 self._lift_limit(args, state)
+                # If it doesn't, the next step saves a stop. After the last there is none, so it is not left the choice.
+                if self._stopping and control.should_save and state.global_step >= state.max_steps:
+                    self._strategy, args.save_strategy = args.save_strategy, type(args.save_strategy)("steps")
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        args.save_strategy, self._strategy = self._strategy or args.save_strategy, None
         lifted = self._restore_limit(args)
         _on_any_rank(args, False)  # each rank writes its own part, so wait for all before naming it
         self._saved_step = state.global_step

@@ -1,9 +1,13 @@
 """Each transition's script is put together from the definitions that it uses."""
 
+import multiprocessing
 import re
+import threading
 from importlib import resources
 
+from jobguard._model.caching import cached_property
 from jobguard._store.scripts import script_for
+from tests.support.waiting import PATIENCE
 
 FILES = (resources.files("jobguard._store") / "lua").glob("*.lua")
 SOURCE = "".join(file.read_text() for file in sorted(FILES))
@@ -19,6 +23,25 @@ def test_redis_compiles_the_script_of_every_transition(server):
 
     assert [server.client().script_load(script.source) for script in scripts] == [script.digest for script in scripts]
     assert script_for("beat") in scripts
+
+
+def test_a_process_that_is_forked_while_another_thread_fills_a_cache_can_fill_it_too():
+    is_computing, is_forked = threading.Event(), threading.Event()
+
+    class Slow:
+        @cached_property
+        def value(self):
+            is_computing.set()
+            return threading.current_thread() is threading.main_thread() or is_forked.wait()
+
+    threading.Thread(target=lambda: Slow().value).start()
+    is_computing.wait()
+    child = multiprocessing.get_context("fork").Process(target=lambda: Slow().value, daemon=True)
+    child.start()
+    is_forked.set()
+    child.join(PATIENCE)
+
+    assert child.exitcode == 0
 
 
 def test_a_script_has_what_its_transition_reaches_and_no_other_transition():

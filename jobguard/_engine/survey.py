@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cached_property
 
+from jobguard._model.caching import cached_property
 from jobguard._model.placing import WHOLE
 from jobguard._model.records import GpuRecord, Holder, JobRecord, WorkerRecord
 from jobguard._model.states import State

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
 from collections.abc import Set
 from typing import NamedTuple
@@ -18,6 +19,8 @@ from jobguard._process import linux
 
 _PF_FORKNOEXEC = 0x40
 _FEW_FAULTS = 64  # a real fork of Python takes hundreds before it runs a line
+# A mapping's addresses, offset, device and inode, and a few lines further down its resident size.
+_SHARED_MAPPING = re.compile(r"^(\w+)-(\w+) ...s (\w+) (\S+ \d+).*\n(?:.*\n)*?Rss: +(\d+)", re.MULTILINE)
 
 
 def _offers(path: str, word: str = "") -> bool:
@@ -51,6 +54,8 @@ class Share(NamedTuple):
     """How much of `anonymous` is still shared since a fork."""
     anonymous_in_full: int
     """With each page counted whole."""
+    lazily_freed: int = 0
+    """Pages given back with MADV_FREE, as jemalloc does. They stay in the counters until the kernel wants them."""
 
     @property
     def private(self) -> int:
@@ -120,9 +125,28 @@ def share(pid: int) -> Share | None:
         if "\nPss_Dirty:" in rollup:
             files = min(files, max(0, _kilobytes(rollup, "Pss_Dirty") - anonymous - shared))
         private = max(0, _kilobytes(rollup, "Private_Dirty") - shared - files)
-        return Share(anonymous, shared, max(0, anonymous - private), _kilobytes(rollup, "Anonymous"))
+        in_full, lazily_freed = _kilobytes(rollup, "Anonymous"), _kilobytes(rollup, "LazyFree")
+        return Share(anonymous, shared, max(0, anonymous - lazily_freed - private), in_full, lazily_freed)
     except (OSError, ValueError, psutil.Error):
         return None
+
+
+def mapped_twice(pid: int) -> int:
+    """The most by which `Resident.shared` can be too high, since that counts a page for each mapping of it."""
+    try:
+        mappings = _SHARED_MAPPING.findall(linux.read(f"/proc/{pid}/smaps"))
+    except OSError:
+        return 0
+    parts = sorted(
+        (file, int(offset, 16), int(offset, 16) + int(end, 16) - int(start, 16), int(kilobytes) * 1024)
+        for start, end, offset, file, kilobytes in mappings
+    )
+    twice, last_file, reach, largest = 0, "", 0, 0
+    for file, offset, end, size in parts:
+        if file != last_file or offset >= reach:
+            last_file, reach, largest = file, 0, 0
+        twice, reach, largest = twice + min(size, largest), max(reach, end), max(size, largest)
+    return twice
 
 
 def _share_by_psutil(process: psutil.Process) -> Share:
@@ -187,11 +211,9 @@ def borrows_memory(pid: int, own: Identity) -> bool:
 
 def was_killed(pid: int) -> bool | None:
     """Whether a process has been sent SIGKILL, which shows until it is reaped. None from then on."""
-    try:
-        pending = linux.read(f"/proc/{pid}/status").partition("\nShdPnd:")[2].split()[0]
-    except (OSError, IndexError):
+    if (is_pending := linux.is_pending(pid, signal.SIGKILL)) is None:
         return False if resident(pid) else None
-    return bool(int(pending, 16) >> (signal.SIGKILL - 1) & 1)
+    return is_pending
 
 
 def is_stopped(pid: int) -> bool:

@@ -107,14 +107,13 @@ def counters(path: str) -> dict[str, int]:
     return {name: int(value) for name, value in (line.split() for line in read(path).splitlines())}
 
 
-def is_pending(pid: int, signum: int) -> bool:
-    """Whether the process has been sent the signal, and has yet to take it. False if that can't be told."""
+def is_pending(pid: int, signum: int) -> bool | None:
+    """Whether the process has been sent the signal, and has yet to take it. None if that can't be told."""
     try:
-        status = read(f"/proc/{pid}/status")
-    except OSError:
-        return False
-    mask = status.partition("\nShdPnd:")[2].partition("\n")[0]
-    return bool(int(mask or "0", 16) >> (signum - 1) & 1)
+        mask = read(f"/proc/{pid}/status").partition("\nShdPnd:")[2].split()[0]
+    except (OSError, IndexError):
+        return None
+    return bool(int(mask, 16) >> (signum - 1) & 1)
 
 
 def sizes(pid: int | str, *names: str) -> list[int]:

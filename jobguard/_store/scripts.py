@@ -10,8 +10,10 @@ from __future__ import annotations
 import hashlib
 import re
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from importlib import resources
+
+from jobguard._model.caching import cached_property
 
 _START = re.compile(r"^(?=local |function )", re.MULTILINE)
 _COMMENT_LINE = re.compile(r"^ *--.*\n", re.MULTILINE)

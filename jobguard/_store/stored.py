@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from dataclasses import fields as fields_of
 from enum import Enum
-from functools import cached_property
 from typing import Any
 
+from jobguard._model.caching import cached_property
 from jobguard._model.log_fields import Fields, mention
 from jobguard._model.records import Attempt, CancelRequest, Change, HookStatus, JobRecord, attempt_from, moment
 from jobguard._model.states import Ending, State

@@ -42,6 +42,36 @@ def hold(mebibytes=0, name="held", until="go"):
     wait_for(until)
 
 
+def return_a_large_result(mebibytes):
+    return _SlowToEncode(mebibytes)
+
+
+class _SlowToEncode:
+    def __init__(self, mebibytes):
+        self.mebibytes = mebibytes
+
+    def __reduce__(self):
+        hold(self.mebibytes)
+        return int, ()
+
+
+def map_twice(mebibytes):
+    file = os.memfd_create("data set")
+    os.ftruncate(file, mebibytes * MIB)
+    for _ in range(2):
+        kept.append(mapping := mmap.mmap(file, mebibytes * MIB))
+        mapping[:: mmap.PAGESIZE] = bytes(len(mapping) // mmap.PAGESIZE)
+    hold()
+
+
+def free_lazily(mebibytes, times):
+    for _ in range(times):
+        kept.append(mapping := mmap.mmap(-1, mebibytes * MIB, flags=mmap.MAP_PRIVATE))
+        mapping[:: mmap.PAGESIZE] = bytes(len(mapping) // mmap.PAGESIZE)
+        mapping.madvise(mmap.MADV_FREE)
+    hold(mebibytes)
+
+
 def grow(mebibytes):
     """No faster than a guardian on a busy machine can follow."""
     for _ in range(mebibytes // 2):

@@ -54,6 +54,19 @@ def test_an_error_is_told_by_its_class_and_text(path, base, text, fault):
     assert classify(look_alike(path, base, text)) == fault
 
 
+@pytest.mark.parametrize(
+    ("error", "fault"),
+    [
+        (OSError(28, "No space left on device", "/root/.cache/torch_extensions/py311/lock"), "space"),
+        (OSError(28, "No space left on device", "/torch_checkpoints/last.pt"), "space"),
+        (OSError(28, "No space left on device", "/psm_1a2b3c4d"), "shared-memory"),
+        (RuntimeError("unable to write to file </torch_71_2839_0>: No space left on device (28)"), "shared-memory"),
+    ],
+)
+def test_only_a_segments_name_tells_of_shared_memory(error, fault):
+    assert classify(error) == fault
+
+
 def test_a_memory_error_ends_as_oom(start):
     end = start().run(jobs.allocate_too_much)
 

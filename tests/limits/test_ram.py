@@ -67,6 +67,25 @@ def test_shared_memory_counts_once(start_either):
     assert end.evidence.peak_memory < 95 * MIB
 
 
+def test_shared_memory_that_one_process_maps_twice_counts_once(start_either):
+    assert run_until_measured(start_either(), jobs.map_twice, 70, at_least=65).ending == SUCCEEDED
+
+
+def test_memory_that_was_freed_lazily_does_not_count(start_either):
+    assert run_until_measured(start_either(), jobs.free_lazily, 40, 4, at_least=20).ending == SUCCEEDED
+
+
+def test_polling_does_not_count_what_it_takes_to_encode_a_result(start):
+    worker = start()
+    job = worker.submit(jobs.return_a_large_result, 150, max_memory=LIMIT)
+    job.shows(lambda evidence: (evidence.memory or 0) >= LIMIT)
+    worker.release()
+
+    end = job.wait()
+
+    assert (end.ending, end.evidence.peak_memory < LIMIT) == (SUCCEEDED, True)
+
+
 def test_shared_memory_counts(start_either):
     assert start_either().run(jobs.hold_shared, 200, 1, max_memory=LIMIT).ending == OVER_LIMIT
 

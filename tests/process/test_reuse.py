@@ -103,6 +103,15 @@ def test_a_process_that_has_grown_near_its_limit_is_discarded(rig):
     assert half_full == nearly_full != next_pid(rig, **options)
 
 
+def test_a_job_is_not_charged_for_a_set_up_that_takes_the_place_of_the_last_jobs(rig):
+    """As a job's arguments do."""
+    options = {**KEPT, "max_memory": "150MiB"}
+    kept, hooks = next_pid(rig, **options), {"before_start": [acts.replace_ballast, 70]}
+
+    for _ in range(2):
+        assert rig.pid(rig.succeed(acts.use_for_a_while, 100, hooks=hooks, **options).id) == kept
+
+
 @ON_EACH_QUEUE
 def test_max_memory_covers_what_earlier_jobs_left_and_the_message_says_so(rig):
     options = {**KEPT, "max_memory": "200MiB"}

@@ -245,12 +245,13 @@ def test_a_trainer_that_keeps_only_its_best_checkpoint_keeps_that_of_the_stop(ri
 
 
 @ON_ONE_QUEUE
-def test_a_trainer_that_saves_only_on_a_new_best_still_saves_a_stop(rig):
+@pytest.mark.parametrize(("batch", "trained"), [(6, (18, 6)), (10, (24, 0))], ids=["midway", "last evaluation"])
+def test_a_trainer_that_saves_only_on_a_new_best_still_saves_a_stop(rig, batch, trained):
     best = {"save_strategy": "best", "metric_for_best_model": "loss", "greater_is_better": True}
-    record, (stopped, resumed) = train(rig, "transformers", ["validate", 6], **best)
+    record, (stopped, resumed) = train(rig, "transformers", ["validate", batch], **best)
 
     assert record.attempts[0].progress.info["checkpoint"].endswith(f"checkpoint-{stopped['step']}")
-    assert (stopped["train"], resumed["train"]) == (18, 6)
+    assert (stopped["train"], resumed["train"]) == trained
 
 
 @ON_ONE_QUEUE

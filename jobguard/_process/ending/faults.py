@@ -28,6 +28,8 @@ _XLA_IS_FULL = re.compile(
     r"(RESOURCE_EXHAUSTED|Resource exhausted): "
     r"(Out of memory (while trying to allocate|allocating)|Failed to allocate request for)"
 )
+# PyTorch and multiprocessing quote the name of a segment, which has no folder.
+_NAMES_SHARED_MEMORY = re.compile(r"/dev/shm|[<'\"]/(torch|psm)_\w+[>'\"]|shared memory")
 _RUNTIME_ERROR, _VALUE_ERROR = ("builtins", "RuntimeError"), ("builtins", "ValueError")
 
 
@@ -94,8 +96,7 @@ def _fault(error: BaseException) -> str | None:
     if isinstance(error, MemoryError) or number == errno.ENOMEM:
         return "allocation"
     if number in (errno.ENOSPC, errno.EDQUOT) or (runtime_error and "No space left on device" in text):
-        named = any(mark in text for mark in ("/dev/shm", "/torch_", "/psm_", "shared memory"))
-        return "shared-memory" if named else "space"
+        return "shared-memory" if _NAMES_SHARED_MEMORY.search(text) else "space"
     if runtime_error and "DataLoader worker" in text and "Bus error" in text:
         return "shared-memory"
     return None

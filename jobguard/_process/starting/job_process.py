@@ -89,9 +89,11 @@ class JobProcess:
 
     def end_job(self) -> int:
         """Its hooks are over too. Returns what the process holds from all of its jobs so far."""
-        self.footprint.set_up = 0
-        self._held = self.footprint.read(self.tree.pids(), None).total
-        return self._held
+        set_up, self.footprint.set_up = self.footprint.set_up, 0
+        total = self.footprint.read(self.tree.pids(), None).total
+        # It still has this job's arguments. The next job's take their place, and would be counted as left behind.
+        self._held = max(0, total - set_up)
+        return total
 
     def cpu_time(self) -> float:
         return self.tree.live_cpu_time(self.tree.pids())

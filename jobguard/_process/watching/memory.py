@@ -16,6 +16,7 @@ from jobguard._process.inspection import Resident, Share
 
 # The share of a core that exact readings may take, while the tree can't be over its limit and while it may.
 _BUDGET_FAR, _BUDGET_NEAR = 0.0003, 0.01
+_ROUNDING = 1 << 20  # by which the kernel's counters of the same pages may differ
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,9 @@ class Meter:
         self._last = {root: self._inherited}
         self._anonymous = {root: 0}
         self._shared = 0
+        self._lazily_freed: dict[int, int] = {}
+        self._mapped_twice: dict[int, int] = {}
+        """By these two, a process's cheap counters were too high when it was last looked into."""
         self._exact_at = time.monotonic()
         self._exact_cost = 0.0
 
@@ -47,8 +51,7 @@ class Meter:
         # psutil's cheap figure may lack shared memory or include mapped files, so it proves nothing either way.
         telling = inspection.Abilities.status
         near = threshold is not None and (ceiling > threshold or not telling)
-        largest = max(map(sum, residents.values()), default=0)
-        if threshold is not None and telling and largest - sum(self._inherited) > threshold:
+        if threshold is not None and telling and any(self._is_over_alone(pid, threshold) for pid in residents):
             return Reading(max(estimate.total, threshold + 1), estimate.by_pid, True, ceiling)
 
         since = time.monotonic() - self._exact_at
@@ -67,6 +70,13 @@ class Meter:
             # Pages pass between processes while we read one after another, so a kill needs two readings.
             exact = min(exact, self._exact(residents), key=lambda reading: reading.total)
         return Reading(exact.total, exact.by_pid, threshold is not None and exact.total > threshold, ceiling)
+
+    def _is_over_alone(self, pid: int, threshold: int) -> bool:
+        """This takes a look into one process, where an exact reading takes two into each."""
+        excess = self._last[pid].anonymous - self._inherited.anonymous - threshold
+        if excess > self._lazily_freed.get(pid, 0) and inspection.Abilities.rollup and (share := inspection.share(pid)):
+            self._lazily_freed[pid] = share.lazily_freed
+        return excess > self._lazily_freed.get(pid, 0)
 
     def read_exactly(self, pids: list[int]) -> Reading:
         residents = {pid: resident for pid in pids if (resident := inspection.resident(pid))}
@@ -91,10 +101,13 @@ class Meter:
                 followed[pid] = 0
         self._last, self._anonymous = residents, followed
 
+    def _mapped_once(self, pid: int) -> int:
+        return max(0, self._last[pid].shared - self._mapped_twice.get(pid, 0))
+
     def _estimate(self, residents: dict[int, Resident], ceiling: int) -> Reading:
-        mapped = [resident.shared for resident in residents.values()]
+        mapped = [self._mapped_once(pid) for pid in residents]
         shared = max([min(self._shared, sum(mapped)), *mapped]) if inspection.Abilities.status else self._shared
-        by_pid = {pid: self._anonymous[pid] + resident.shared for pid, resident in residents.items()}
+        by_pid = {pid: self._anonymous[pid] + self._mapped_once(pid) for pid in residents}
         return Reading(sum(self._anonymous.values()) + shared, by_pid, False, ceiling)
 
     def _exact(self, residents: dict[int, Resident]) -> Reading:
@@ -105,6 +118,7 @@ class Meter:
         identities = {pid: inspection.identity(pid) for pid in residents}
         borrowers = {pid for pid, known in identities.items() if known and inspection.borrows_memory(pid, known)}
         shares = {pid: inspection.share(pid) for pid in residents.keys() - borrowers}
+        self._lazily_freed = {pid: share.lazily_freed for pid, share in shares.items() if share}
         anonymous, shared, forks = {}, {}, {}
         for pid, share in shares.items():
             # One that has ended or called exec meanwhile has left its pages to those read after it.
@@ -118,7 +132,8 @@ class Meter:
                 anonymous[pid], shared[pid] = self._anonymous.get(pid, 0), 0
                 continue
             is_fork = not before or not own or before.image == own.image
-            anonymous[pid] = share.anonymous - (min(inherited, share.copy_on_write) if is_fork else 0)
+            in_use = max(0, share.anonymous - share.lazily_freed)
+            anonymous[pid] = max(0, in_use - (min(inherited, share.copy_on_write) if is_fork else 0))
             shared[pid] = share.shared
             if is_fork and before:
                 forks[pid] = before.parent, share
@@ -126,8 +141,10 @@ class Meter:
         if counted > most:
             anonymous.update({pid: anonymous[pid] * most // counted for pid in forks})
         # Shared memory counts in full even if outsiders map it too, or a limit would depend on their coming and going.
-        mapped = [self._last[pid].shared for pid in shared]
-        self._anonymous, self._shared = anonymous, max([sum(shared.values()), *mapped])
+        in_shares = sum(shared.values())
+        beyond = [pid for pid in shared if self._last[pid].shared > in_shares + _ROUNDING]
+        self._mapped_twice = {pid: inspection.mapped_twice(pid) for pid in beyond}
+        self._anonymous, self._shared = anonymous, max([in_shares, *map(self._mapped_once, shared)])
         self._exact_at, self._exact_cost = time.monotonic(), time.thread_time() - started
         by_pid = {pid: anonymous[pid] + shared[pid] for pid in anonymous}
         return Reading(sum(anonymous.values()) + self._shared, by_pid)

@@ -7,11 +7,13 @@ import os
 import time
 from collections.abc import Set
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import psutil
 
+from jobguard._job import shared_page
+from jobguard._job.shared_page import Page
+from jobguard._model.caching import cached_property
 from jobguard._model.records import ProcessUse
 from jobguard._model.states import Ending, State
 from jobguard._model.text import one_line
@@ -44,7 +46,10 @@ class Breach:
 class MemoryWatch:
     """One for each job. Until `begin` it has no limits, and looks out only for the kernel and the container."""
 
-    def __init__(self, terms: Terms, tree: Tree, footprint: Footprint, place: container.Place | None) -> None:
+    def __init__(
+        self, terms: Terms, tree: Tree, footprint: Footprint, page: Page, place: container.Place | None
+    ) -> None:
+        self._page = page
         self._terms, self._tree, self._footprint, self._place = terms, tree, footprint, place
         self._started = self._looked_at = time.monotonic()
         self.limits = Limits()
@@ -136,8 +141,12 @@ class MemoryWatch:
         shrunk = reading.total < before.total or not before.by_pid.keys() <= reading.by_pid.keys()
         if shrunk and (breach := self._kernel_kill(time.monotonic())):
             return breach
+        if not self._page[shared_page.DONE]:
+            self.curve.add(age, reading.total)
+        elif reading.total - reading.by_pid.get(self._tree.root, 0) <= (threshold or 0):
+            # Its own process is encoding the result, or running hooks, which must not cost the finished work.
+            reading = replace(reading, over=False)
         self._reading = reading
-        self.curve.add(age, reading.total)
         self._name_largest(now)
         self._samples += 1
         mapped = self._footprint.meter.mapped()

@@ -94,7 +94,7 @@ class Watch:
             process.channel.send(take)
         self.stopper = Stopper(self.tree, self.page, process.stack)
         self.time = TimeLimits(self.terms, process, self.stopper)
-        self.memory = MemoryWatch(self.terms, self.tree, process.footprint, place)
+        self.memory = MemoryWatch(self.terms, self.tree, process.footprint, self.page, place)
         self.evidence = EvidenceGatherer(self.terms, process, self.memory, self.stopper)
         if not in_slot:
             self._begin(None, is_answered=False)

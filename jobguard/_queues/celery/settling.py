@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 from collections.abc import Callable
 from datetime import datetime, timezone
@@ -15,6 +14,7 @@ from celery.exceptions import TaskRevokedError
 from kombu import serialization
 
 from jobguard._engine import disposition
+from jobguard._model.caching import cached_property
 from jobguard._model.dispositions import Tell
 from jobguard._model.records import JobRecord
 from jobguard._model.states import Ending, State
@@ -239,7 +239,7 @@ class CelerySettling:
         key = message.delivery().key
         return room.put_ahead(self._store, step, key, message.encode(), message.route, has_backlog=has_backlog)
 
-    @functools.cached_property
+    @cached_property
     def _producer(self) -> Producer:
         """Made in a step's process, for all the steps that it takes."""
         return envelope.confirming_connection(self._app).Producer()

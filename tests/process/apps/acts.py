@@ -23,6 +23,7 @@ from pathlib import Path
 import jobguard
 from tests.apps import jobs
 from tests.dropin.apps.acts import wait_for
+from tests.support.waiting import until
 
 job_id = None
 """The job that this process runs, or ran last."""
@@ -97,6 +98,17 @@ def crash_at_first():
 
 def take(mebibytes):
     ballast.append(b"x" * (mebibytes * jobs.MIB))
+
+
+def replace_ballast(mebibytes):
+    ballast.clear()
+    take(mebibytes)
+
+
+def use_for_a_while(mebibytes):
+    """Until its guardian has seen that."""
+    used = b"x" * (mebibytes * jobs.MIB)
+    until(lambda: (jobguard.get(job_id).peak_memory or 0) > len(used) * 0.9)
 
 
 def take_and_hold(mebibytes):
