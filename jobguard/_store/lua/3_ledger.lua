@@ -124,17 +124,21 @@ function ops.reserve()
   return 1
 end
 
-local function ledger_of(host)
-  local state = host_with_ledger(host)
+local function reservation_on(host, state)
   local reservation = state.reserved and cjson.decode(state.reserved)
   local reserves = reservation and reserving(reservation.run)
+  return reserves and reserves.host == host and reservation or nil
+end
+
+local function ledger_of(host)
+  local state = host_with_ledger(host)
   local freed = {}
   for _, one in ipairs(cjson.decode(state.freed or '[]')) do
     if now - one.at < JUST_FREED then freed[#freed + 1] = one end
   end
   return {
     now = exact(now), bookings = bookings_of(host, state), opens_at = state.opens_at, admits = admits(host, state),
-    drain = state.drain, cordon = state.cordon, reservation = reserves and reserves.host == host and reservation or nil,
+    drain = state.drain, cordon = state.cordon, reservation = reservation_on(host, state),
     places = cjson.decode(state.places or '[]'), freed = freed,
   }
 end
@@ -151,10 +155,20 @@ local function same_devices(one, other)
   return #one.gpus == #other.gpus and one.share == other.share and one.memory == other.memory
 end
 
+-- Whether moving the job to `spot` would take GPUs that are reserved. Those that it has were chosen with that in mind.
+local function takes_reserved(mine, spot, bookings, state)
+  local reservation, gained = reservation_on(args.host, state), {gpus = {}, share = spot.share, memory = 0}
+  if not reservation then return false end
+  for _, gpu in ipairs(spot.gpus) do
+    if share_of(mine.spot, gpu) == 0 and share_of(reservation.spot, gpu) > 0 then gained.gpus[#gained.gpus + 1] = gpu end
+  end
+  return #in_the_way(gained, {reservation, unpack(bookings)}, is_not_kept) > 0
+end
+
 -- Give the job the devices of the process that its slot has kept. The pool picks the slot only after the claim, so
 -- another job of the same worker may have been given them, and that one takes ours in exchange.
-local function take_over_kept(mine, kept, bookings)
-  if not kept or kept.yields then return false end
+local function take_over_kept(mine, kept, bookings, state)
+  if not kept or kept.yields or takes_reserved(mine, kept.spot, bookings, state) then return false end
   local others = in_the_way(kept.spot, bookings, is_not_kept)
   local other = #others > 0 and others[1]
   for _, one in ipairs(others) do
@@ -182,7 +196,7 @@ function ops.move_in()
   end
   local is_new = not mine  -- Redis has lost it, and perhaps others
   mine = mine or new_booking(args.run, args.job_id)
-  mine.reuses = mine.reuses or take_over_kept(mine, kept, bookings)
+  mine.reuses = mine.reuses or take_over_kept(mine, kept, bookings, state)
   local others = mine.started and {} or in_the_way(mine.spot, bookings, function(one) return one.started end)
   for _, other in ipairs(others) do
     if other.kept then
