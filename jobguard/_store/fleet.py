@@ -158,25 +158,12 @@ def closed_hosts(store: Store) -> Mapping[str, tuple[str, str | None]]:
     return {name: (state, ledger.why_closed) for name, (ledger, state) in hosts.items() if ledger.why_closed}
 
 
-_LAPSE = 7.0  # as in lua/3_ledger.lua
-
-
 def booked_jobs(store: Store, host: str) -> list[str]:
-    """The ids of the jobs whose bookings on the host still stand, by the rule of `bookings_of` in lua/3_ledger.lua.
+    """The ids of the jobs whose bookings on the host still stand.
 
-    Only a process of that host clears the lapsed ones away, so they stay in the ledger if its last worker was killed.
+    Unlike the other readings it may write, since nobody else may be left to note that a frozen holder has died.
     """
-    client = store.redis
-    with reaching(client):
-        now = client.execute_command("TIME")[0]
-        opens_at = float(client.execute_command("HGET", f"{PREFIX}host:{host}", "opens_at") or 0)
-        return sorted(
-            booking["job_id"]
-            for booking in map(json.loads, client.execute_command("HVALS", f"{PREFIX}ledger:{host}"))
-            if now < max(booking["seen"] + _LAPSE, opens_at)
-            or client.execute_command("HGET", f"{PREFIX}run:{booking['run']}", "token") == booking["token"].encode()
-            or client.pubsub_numsub(f"{PREFIX}owner:{booking['owner']}")[0][1]
-        )
+    return sorted(job_id.decode(errors="replace") for job_id in store.call("booked_jobs", host=host))
 
 
 def most_memory(store: Store, room: str) -> int | None:

@@ -41,21 +41,48 @@ end
 function hosts.leave_booked(job, kept)
   local booking = job.booked and booking_at(job.booked, job.token)
   if not booking then return end
-  booking.owner, booking.seen, booking.kept = job.owner, now, kept
+  booking.owner, booking.seen, booking.kept, booking.frozen = job.owner, now, kept, not kept or nil
   save_booking(job.booked, booking)
   if kept then call('PUBLISH', host_key(job.booked), '') end
   clear(job, 'booked')
+end
+
+-- A `frozen` holder is connected but doesn't vouch, so `seen` says nothing of when it dies. Its processes outlive it,
+-- and the lapse counts from when its connection is first missed.
+local function still_stands(host, state, booking)
+  local function is_connected() return listeners(owner_channel(booking.owner)) > 0 end
+  if booking.frozen then
+    if not is_connected() then
+      booking.frozen, booking.seen = nil, now
+      save_booking(host, booking)
+    end
+    return true
+  end
+  if now - booking.seen < LAPSE or now < tonumber(state.opens_at or 0) then return true end
+  if call('HGET', run_key(booking.run), 'token') == booking.token then return true end
+  if not is_connected() then return false end
+  booking.frozen = true
+  save_booking(host, booking)
+  return true
 end
 
 local function bookings_of(host, state)
   local live = {}
   for _, text in ipairs(call('HVALS', ledger_key(host))) do
     local booking = cjson.decode(text)
-    local stands = now - booking.seen < LAPSE or now < tonumber(state.opens_at)
-      or call('HGET', run_key(booking.run), 'token') == booking.token or listeners(owner_channel(booking.owner)) > 0
-    if stands then live[#live + 1] = booking else end_booking(host, booking) end
+    if still_stands(host, state, booking) then live[#live + 1] = booking else end_booking(host, booking) end
   end
   return live
+end
+
+-- For a caller that is not of the host, and so neither doubts its ledger nor clears it.
+function ops.booked_jobs()
+  local state, ids = host_state(args.host), {}
+  for _, text in ipairs(call('HVALS', ledger_key(args.host))) do
+    local booking = cjson.decode(text)
+    if still_stands(args.host, state, booking) then ids[#ids + 1] = booking.job_id end
+  end
+  return ids
 end
 
 -- As `Gpu.is_same` in Python.
@@ -228,7 +255,7 @@ function ops.keep_bookings()
   for _, token in ipairs(args.ended) do end_booking(args.host, booking_at(args.host, token)) end
   for _, held in ipairs(args.held) do
     local booking = booking_at(args.host, held.token) or held
-    booking.owner, booking.seen, booking.started, booking.kept = args.owner, now, true, held.kept
+    booking.owner, booking.seen, booking.started, booking.kept, booking.frozen = args.owner, now, true, held.kept, nil
     save_booking(args.host, booking)
     if held.kept and (booking.yields or state.drain) then yielding[#yielding + 1] = held.token end
   end
