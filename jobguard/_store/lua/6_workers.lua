@@ -35,7 +35,12 @@ local function open_for_message(earlier)
   return job, 'ended'
 end
 
--- Decide what a delivery is. Returns the record, and 'go', 'busy', 'duplicate' or 'ended'.
+-- A caller that places the job has to know what it needs by now, which its message may not say.
+local function misses_overrides(job)
+  return (args.admitting or args.room) and job.overrides_at and job.overrides_at ~= args.overrides_at
+end
+
+-- Decide what a delivery is. Returns the record, and 'go', 'busy', 'changed', 'duplicate' or 'ended'.
 local function admit()
   local job = find(args.job.id)
   if not job then return open_for_message(nil) end
@@ -52,9 +57,13 @@ local function admit()
     if job.phase == 'claimed' then return job, 'duplicate' end
   elseif args.follows and job.name then
     return job, 'duplicate'
-  elseif parking(job) and parking(job).key ~= args.delivery then
+  end
+  -- A retry may take the place of another copy of itself, but not that of a new send.
+  local parked = parking(job)
+  if parked and parked.key ~= args.delivery and (parked.is_new_send or not args.follows) then
     -- The id has been sent twice, and a record holds one message. The parked one goes back, and both wait in the broker.
     if not args.room and is_in_room(job) then
+      if misses_overrides(job) then return job, 'changed' end  -- with needs, this one couldn't start either
       set(job, {crowded = 1})
       turn_out(job)
     end
@@ -107,7 +116,7 @@ local function take(phase)
     if job.todo == 'write' then keep_message(job, blob(1)) else retire_message(job, blob(1)) end
     clear(job, 'awaiting')
   end
-  if answer == 'busy' or answer == 'duplicate' then return job, answer end
+  if answer == 'busy' or answer == 'changed' or answer == 'duplicate' then return job, answer end
   -- A settler has just told the queue of the cancel, and the message adds nothing to that.
   if answer == 'ended' and args.lone and job.name and job.todo ~= 'write' and not job.token and job.attempts == 0
       and job.state == 'killed-by-user' and now - job.ended < JUST_TOLD then
@@ -116,9 +125,7 @@ local function take(phase)
     retire_message(job, blob(1))
     return job, 'dismissed'
   end
-  -- A caller that places the job has to know what it needs by now, which its message may not say.
-  local is_placing = answer == 'go' and job.token ~= args.token and (args.admitting or args.room)
-  if is_placing and job.overrides_at and job.overrides_at ~= args.overrides_at then return job, 'changed' end
+  if answer == 'go' and job.token ~= args.token and misses_overrides(job) then return job, 'changed' end
   if answer == 'go' and args.admitting and job.token ~= args.token then
     local refusal = admit_to_host(job)
     if refusal then return job, refusal end

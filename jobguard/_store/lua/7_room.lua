@@ -70,11 +70,13 @@ function ops.put_ahead()
   if not job or job.ticket ~= args.ticket then return 1 end
   local has_rivals = call('EXISTS', room_key(args.room)) == 1 or listeners(room_key(args.room)) > 0
   if not (has_rivals or args.has_backlog) then return 0 end
+  local parked = {room = args.room, key = args.delivery, route = args.route, by = '', token = ''}
+  parked.is_new_send = (parking(job) or {}).is_new_send
   withdraw_offer(job)
   clear(job, 'retry_at')
   see(job, args.delivery)
   keep_message(job, blob(1))
-  enter_room(job, {room = args.room, key = args.delivery, route = args.route, by = '', token = ''}, 0)
+  enter_room(job, parked, 0)
   return 1
 end
 
@@ -88,7 +90,9 @@ function ops.park()
     if known.phase == 'running' then take_back_attempt(known) end
   elseif args.wait == 0 and not args.again and not (known and is_ahead(known)) and is_full(args.room) then
     return {'busy', false}
-  elseif known and known.crowded and LIVE[known.state] and not has_seen(known, args.delivery) then
+  elseif known and known.crowded and not args.want and LIVE[known.state] and not has_seen(known, args.delivery) then
+    -- It would take the record back from the other message, or from that one's retry. A job with needs has to be let in,
+    -- since it can start only from here.
     return {'busy', false}
   end
   local expiry = args.expires_in and exact(now + args.expires_in) or known and call('ZSCORE', EXPIRIES, known.run)
@@ -97,7 +101,7 @@ function ops.park()
     let_go(job)
     enter_room(job, {
       room = args.room, key = args.delivery, route = args.route, by = args.parker, token = args.token, want = args.want,
-      shuns = shunned_host(job, args.room),
+      shuns = shunned_host(job, args.room), is_new_send = not args.follows or nil,
     }, args.wait)
     if expiry then call('ZADD', EXPIRIES, expiry, job.run) end
   end
