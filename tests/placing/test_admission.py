@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 import pytest
 
@@ -83,6 +84,20 @@ def test_a_command_that_waits_can_be_stopped(make_rig, how):
 
     assert command.wait() == 143
     assert (rig.client.get("c").state.terminal, (rig.folder / "ran").exists()) == (True, False)
+
+
+def test_a_cancel_between_two_attempts_of_a_command_stands(make_rig):
+    rig = make_rig("rq")
+    flags = ["-u", rig.server.url, "--id", "c", "--needs-memory", "1MiB", "--retry-on", "failed=1"]
+    command = rig.run([sys.executable, "-m", "tests.apps.slow_retry", "run", *flags, "--", "false"])
+    command.logged("between attempts")
+
+    rig.client.cancel("c")
+    rig.release("again")
+
+    assert command.wait() == 1  # the last attempt's own status
+    record = rig.client.get("c")
+    assert (record.state, len(record.attempts)) == ("killed-by-user", 1)
 
 
 def test_a_command_that_waits_outlasts_an_outage_of_redis(make_rig):

@@ -186,7 +186,8 @@ def _admitted(adapter: CommandAdapter, assignment: Assignment, relay: Relay) -> 
     while True:
         lodging, has_ended = None, False
         if must_wait:
-            store.enqueued(job, assignment.delivery.key)
+            if not assignment.delivery.follows:  # a retry has its record, and this would open another after a cancel
+                store.enqueued(job, assignment.delivery.key)
             has_ended = (turn := queueing.wait()) is None
             admitting, lodging = turn or (admitting, None)
         attempt = Attempt(adapter, replace(assignment, lodging=lodging))
