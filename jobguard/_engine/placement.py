@@ -103,10 +103,23 @@ def _frees_at(reserved: Spot, machine: Machine, bookings: Sequence[Booking]) -> 
 
 
 def blocks_lane(waiter: Waiter, machine: Machine) -> bool:
-    """Whether the job is too large for this machine, though a smaller one of its lane might not be."""
+    """Whether the job is too large for this machine or for what strangers leave, and one of its lane might not be."""
     needs = waiter.want.needs
     smallest = replace(needs, gpu_memory=needs.gpu_memory // 2, memory=needs.memory // 2)
-    return not waiter.is_aside and not machine.could_hold(needs) and machine.could_hold(smallest)
+    if machine.could_hold(needs):
+        return not fit(needs, machine, []) and bool(fit(smallest, machine, []))
+    return not waiter.is_aside and machine.could_hold(smallest)
+
+
+def aside_mark(needs: Needs, machine: Machine) -> str:
+    """Tells the lane in which a job that blocks its own is to wait.
+
+    A stranger may leave, so a job that one keeps out must not go behind those that will never fit. It joins the jobs
+    that are within a sixteenth of its size.
+    """
+    if not machine.could_hold(needs):
+        return machine.size
+    return f"<gpu {(needs.gpu_memory << 5) >> needs.gpu_memory.bit_length()}>"
 
 
 def choose(waiters: Sequence[Waiter], machine: Machine, ledger: Ledger) -> Choice:

@@ -103,8 +103,8 @@ class Placer:
     def _clear_lanes(self, waiters: Sequence[Waiter], machine: Machine) -> None:
         self._size = machine.size
         for waiter in waiters:
-            if placement.blocks_lane(waiter, machine):
-                self.rooms.set_aside(waiter.run, self._size)
+            mark = placement.aside_mark(waiter.want.needs, machine)
+            if placement.blocks_lane(waiter, machine) and self.rooms.set_aside(waiter.run, mark):
                 self.rooms.look_within(0)
                 self.has_work = True  # for all that is known of the jobs behind it
                 self._on_news()

@@ -144,8 +144,9 @@ class Rooms:
         waiters = [(one["scope"], ledgers.waiter_from(one)) for one in found["waiters"]]
         return Look(waiters, ledgers.ledger_from(host, found["ledger"]) if waiters else None)
 
-    def set_aside(self, run: str, size: str) -> None:
-        self._store.call("set_aside", run=run, size=size)
+    def set_aside(self, run: str, mark: str) -> bool:
+        """False if the job's lane has that mark already."""
+        return bool(self._store.call("set_aside", run=run, mark=mark))
 
     def change_want(self, run: str, want: Want) -> None:
         """The job keeps its place."""

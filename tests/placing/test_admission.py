@@ -192,6 +192,20 @@ def test_a_job_that_is_too_large_hides_no_smaller_one_of_about_its_size(full_rig
     assert [rig.result(job_id)["host"] for job_id in too_large] == ["large"] * 2
 
 
+def test_nor_does_one_that_a_stranger_keeps_out_and_it_starts_once_that_has_left(make_rig, gpus):
+    rig = make_rig("rq")
+    gpus.resize(0, 48 * GIB)
+    gpus.use(os.getpid(), 12 * GIB, gpu=0)
+    _, kept_out, fitting = (submit(rig, "seen", needs_gpu_memory=f"{size}GiB") for size in (60, 45, 33))
+
+    start_workers(rig, 1, **gpus.env, JOBGUARD_GPUS="0")
+
+    assert rig.result(fitting)["gpus"] == [0]
+    waiting(rig, kept_out, "no job's is filling GPU 0")
+    gpus.use(os.getpid(), 0, gpu=0)
+    assert rig.result(kept_out)["gpus"] == [0]
+
+
 def test_a_large_job_is_not_starved_and_only_what_ends_in_time_fills_the_gap(full_rig):
     rig = full_rig
     start_workers(rig, 3, JOBGUARD_GPUS="0,1")

@@ -175,11 +175,13 @@ local function change_lane(job, parked, lane)
   call('HSET', room_key(parked.room), lane, '')
 end
 
--- A job is too large for the caller's machine. It moves to a lane of such jobs, so that it hides no smaller one.
+-- A job is too large for the caller's machine, or for what strangers leave of it. It moves to a lane of such jobs, so
+-- that it hides no smaller one. Returns 0 if it was there already.
 function ops.set_aside()
   local job = load(args.run)
   local parked = job and is_in_room(job) and parking(job)
-  if parked and not string.find(parked.lane, args.size, 1, true) then change_lane(job, parked, parked.lane .. args.size) end
+  if parked and string.find(parked.lane, args.mark, 1, true) then return 0 end
+  if parked then change_lane(job, parked, parked.lane .. args.mark) end
   return 1
 end
 
