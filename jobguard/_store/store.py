@@ -212,6 +212,14 @@ class Store:
         calls = [Call("cancel", (), {**vars(one), "run": new_token(), "cancel": cancel}) for one in jobs]
         return self._stored_together(calls)
 
+    def cancelled_by_queue(
+        self, how: Cancelling, cancel: Cancel, key: str, *, was: Stored | None, queue_retries: int
+    ) -> Stored | None:
+        """Note that the queue has cancelled the message `key`. `was` is the record from before the caller saw that."""
+        before = was and {"run": was.run, "delivery": was.delivery_key, "attempts": was.attempts}
+        args = {**vars(how), "run": new_token(), "cancel": cancel, "delivery": key, "queue_retries": queue_retries}
+        return self._stored("cancelled_by_queue", was=before, **args)
+
     def cancel_by_name(self, sends: Sequence[str], tag: str, cancel: Cancel) -> int:
         """For what `sent_by_name` has noted. It counts none that has got a record since."""
         calls = [Call("cancel_by_name", (), {"sent": sent, "tag": tag, "cancel": cancel}) for sent in sends]

@@ -85,7 +85,7 @@ def get(store: Store, job_id: str, stored: Stored | None) -> JobRecord | None:
         return None  # it is RQ's record that is behind
     # No attempt holds the job, so RQ may have disposed of it without us.
     if stored.state == State.QUEUED and glance.status == "canceled":
-        settled = cancel(store, job_id, stored, _THROUGH_RQ)
+        settled = _note_rqs_cancel(store, glance, stored)
     elif glance.status in (*ENDED, "canceled") and not _is_to_be_sent(glance, stored):
         ending = Ending(
             ENDED.get(glance.status, State.KILLED_BY_USER),
@@ -130,12 +130,23 @@ def note_rqs_own_cancels(
             key = internals.registry_key(CanceledJobRegistry, name)
             pipeline.zrevrangebyscore(key, "+inf", time.time() - 3600, start=0, num=200, withscores=True)
         recent = {(job_id, at) for entries in pipeline.execute() for job_id, at in entries}
-        for glance in Glance.many(client, [job_id.decode() for job_id, _ in recent - noted]):
-            stored = store.read(glance.id, review=False)
+        job_ids = [job_id.decode() for job_id, _ in recent - noted]
+        known = store.read_together(job_ids)
+        for glance in Glance.many(client, job_ids):
+            stored = known.get(glance.id)
             is_news = stored is None or (stored.state == State.QUEUED and not _is_left_over(glance, stored))
             if glance.status == "canceled" and is_news:
-                cancel(store, glance.id, stored, _THROUGH_RQ)
+                _note_rqs_cancel(store, glance, stored)
     return recent
+
+
+def _note_rqs_cancel(store: Store, glance: Glance, stored: Stored | None) -> Stored | None:
+    """It doesn't touch RQ, which may have the id anew by now. `stored` has to be older than the glance."""
+    how = _cancelling(store, glance, stored)
+    if isinstance(how, Stored):
+        return how
+    left = int(glance.retries_left or 0)
+    return store.cancelled_by_queue(how, _THROUGH_RQ, glance.key, was=stored, queue_retries=left)
 
 
 def cancel(store: Store, job_id: str, stored: Stored | None, request: Cancel) -> Stored | None:
@@ -202,7 +213,7 @@ def adopt(store: Store, job_id: str, stored: Stored | None) -> None:
     if glance is None or (stored is not None and not glance.is_rerun_of(stored)):
         return
     if glance.status == "canceled":
-        cancel(store, job_id, stored, _THROUGH_RQ)
+        _note_rqs_cancel(store, glance, stored)
     elif glance.status in WAITING:
         with outages.reaching(glance.connection):
             expires_in = jobs.expires_in(glance.connection, internals.job_key(job_id))

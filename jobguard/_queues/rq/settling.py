@@ -68,7 +68,7 @@ class RqSettling:
             return
         status, same_delivery = job.get_status(refresh=False), jobs.delivery_key(job) == stored.delivery_key
         if stored.awaits_message or (stored.state.terminal and not stored.attempts):
-            still_waits = status in (*jobs.WAITING, "canceled") and (same_delivery or stored.awaits_message)
+            still_waits = status in (*jobs.WAITING, "canceled") and (same_delivery or self._still_awaits(stored))
             if still_waits or (same_delivery and status == "started"):
                 withdrawing.withdraw(self._store, job, stored)
             return
@@ -95,6 +95,11 @@ class RqSettling:
             self._fail(worker, job, stored, then)
         if self._connection.ttl(worker.key) == -1:  # RQ's counters have just made this key anew
             self._connection.delete(worker.key)
+
+    def _still_awaits(self, stored: Stored) -> bool:
+        """Whoever cancelled the job may have withdrawn it since the step was lent, and have enqueued its id again."""
+        now = self._store.read_run(stored.run) if stored.awaits_message else None
+        return now is not None and now.awaits_message
 
     def _succeed(self, worker: AnyWorker, job: Job, stored: Stored, result: object) -> None:
         internals.set_result(job, result)

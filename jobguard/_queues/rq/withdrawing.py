@@ -74,7 +74,8 @@ def _with_ending(stored: Stored, its_meta: bytes, data: bytes) -> bytes | None:
 def withdraw(store: Store, job: Job, stored: Stored, *, readable: bool = True) -> None:
     """Take a job that ended while it waited out of RQ's queue or registry."""
     try:
-        status = job.get_status()
+        # Once RQ has cancelled the job, any later status is that of a new one with its id.
+        status = job.get_status(refresh=job.get_status(refresh=False) != "canceled")
         if readable:
             meta.note_ending(job, stored.ending)
         if status != "canceled":

@@ -158,6 +158,18 @@ function ops.withdrawn()
   return 1
 end
 
+-- The queue has cancelled `args.delivery` by itself, and the id may have been sent again since. So no message is awaited
+-- even for a moment, and a record that is no longer as it `was` before the caller looked at the queue is left alone.
+function ops.cancelled_by_queue()
+  local job, was = find(args.job.id), args.was or {}
+  if job and (job.run ~= was.run or job.delivery ~= was.delivery or job.attempts ~= was.attempts) then
+    return snapshot(job)
+  end
+  args.run = ops.cancel()[1]
+  ops.withdrawn()
+  return snapshot(load(args.run))
+end
+
 -- A hook has hung or has killed its process, so whoever writes the queue's record next is to leave the hooks out.
 function ops.hooks_ran()
   local job = load(args.run)
