@@ -3,6 +3,7 @@
 import pytest
 import rq
 
+from jobguard._model.states import Ending, State
 from jobguard._queues.rq import lookup
 from jobguard._queues.rq.glances import Glance
 from jobguard._queues.rq.settling import RqSettling
@@ -10,11 +11,13 @@ from jobguard._store.lease import Admission, Lease
 from jobguard._store.requests import Delivery, Job, Policy
 from jobguard._store.store import store_for
 from tests.apps import jobs
-from tests.support.rigs import present_owner
+from tests.support.rigs import finish, present_owner
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.core
 
 SCOPE = "rq:default"
+FAILED = Ending(State.FAILED, "exception", "It raised.")
 
 
 @pytest.fixture
@@ -96,3 +99,60 @@ def test_so_does_a_settler_that_took_its_step_before_the_cancel_had_reached_rq(r
     RqSettling(store, rig.connection).write(*steps)
 
     assert (rig.queue.job_ids, rig.status("same")) == (["same"], "queued")
+
+
+def scheduled(rig):
+    return rig.queue.scheduled_job_registry.get_job_ids()
+
+
+def left_to_back_off(rig, store, job_id):
+    """The job's first attempt has failed, and a settler has parked it for its retry, which is due."""
+    (lease := lease_on(rig, job_id, retry_on={"failed": 1}, delays=[0])).start()
+    rig.queue.remove(job_id)
+    finish(lease, FAILED)
+    lease.release()
+    take_step(rig, store)
+    assert scheduled(rig) == [job_id]
+
+
+@pytest.mark.parametrize("move", ["deleted", "replaced"])
+def test_a_job_that_was_deleted_or_replaced_as_it_ran_is_not_parked_for_its_retry(rig, store, move):
+    rig.start_worker("--max-jobs", "1", JOBGUARD_RETRY_BACKOFF="1h")
+    job_id = rig.submit(jobs.hold, retry_on={"timeout": 1})
+    rig.noted("started")
+    if move == "deleted":
+        rig.job(job_id).delete()
+    else:
+        rig.submit(jobs.echo, job_id=job_id)
+
+    rig.client.set_limits(job_id, max_runtime=0.01)
+
+    until(lambda: (stored := store.read(job_id)).retry_at and not stored.is_held, "the attempt's end")
+    assert (scheduled(rig), rig.status(job_id)) == ([], "" if move == "deleted" else "queued")
+
+
+def test_an_id_that_is_enqueued_again_during_a_back_off_leaves_nothing_for_rqs_scheduler(rq_rig):
+    rig = rq_rig
+    rig.start_worker(JOBGUARD_RETRY_BACKOFF="1h")
+    job_id = rig.submit(jobs.fail, retry_on={"failed": 1})
+    until(lambda: scheduled(rig), "the back-off")
+
+    rig.submit(jobs.echo, "second", job_id=job_id)
+
+    assert (rig.result(job_id), scheduled(rig)) == ("second", [])
+
+
+@pytest.mark.parametrize("move", ["stub", "replaced", "replaced-and-cancelled", "scheduled"])
+def test_a_settler_takes_back_the_fallback_of_a_retry_that_it_does_not_send(rig, store, move):
+    left_to_back_off(rig, store, job_id := rig.submit(jobs.echo))
+    if move == "stub":  # as release 1 leaves a job that was deleted as it ran
+        key = rig.job(job_id).key
+        rig.connection.pipeline().delete(key).hset(key, "status", "scheduled").execute()
+    else:
+        rig.submit(jobs.echo, job_id=job_id, delay=600 if move == "scheduled" else None)
+    if move == "replaced-and-cancelled":
+        rig.client.cancel(job_id)
+
+    take_step(rig, store)
+
+    assert scheduled(rig) == ([job_id] if move == "scheduled" else [])

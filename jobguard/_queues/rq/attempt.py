@@ -103,6 +103,12 @@ class RqAdapter(Adapter):
     def through_outage(self, action: Callable[[], T]) -> T:
         return through_outage(action, self.is_shut_down_cold, self.job.connection)
 
+    def drop_fallback(self) -> None:
+        """As an attempt begins. If the id was enqueued again during a back-off, no step is left to do this."""
+        job = self.job
+        if self.attempt.stored.attempts > 1:
+            self.through_outage(lambda: jobs.drop_fallback(job.connection, job.key, job.id, job.origin))
+
     def terms(self) -> Terms:
         job = self.job
         terms = Terms(worker_pid=self.worker_pid, hook_timeout=jobs.hook_timeout(job, self.store.settings.hook_timeout))

@@ -142,7 +142,7 @@ class Completion:
         then = closing.disposition
         if then.tell == Tell.SCHEDULED:
             self._clean_up(closing, kwargs)
-            if closing.write(lambda: jobs.park_for_retry(job, then.delay or 0), job.connection):
+            if closing.write(lambda: jobs.park_for_retry(job, self._delivery_key, then.delay or 0), job.connection):
                 closing.note_written()
         else:
             self._fail(closing, stock, kwargs, text)

@@ -42,6 +42,8 @@ class InWorker(Completion):
             raise
         if self._answer != Admission.GO:
             return
+        if isinstance(adapter, StockWorkerAdapter):
+            adapter.drop_fallback()
         work = FunctionWork(self.worker, self.job, adapter.store, attempt.grant, self._call)
         try:
             conclusion = self._close(attempt.run(Plan(work, adapter.terms())))

@@ -15,11 +15,12 @@ from datetime import datetime, timedelta, timezone
 from typing import NamedTuple
 
 from redis import Redis
+from redis.client import Pipeline
 from rq import Queue
 from rq.defaults import CALLBACK_TIMEOUT
 from rq.exceptions import NoSuchJobError
 from rq.job import Job, JobStatus, Retry
-from rq.registry import CanceledJobRegistry
+from rq.registry import CanceledJobRegistry, ScheduledJobRegistry
 from rq.serializers import JSONSerializer
 from rq.timeouts import JobTimeoutException
 
@@ -219,11 +220,34 @@ def without_retries(job: Job) -> Iterator[None]:
         job.connection.hset(job.key, "retries_left", str(left))
 
 
-def park_for_retry(job: Job, delay: float) -> None:
-    """Show the job as scheduled while it waits. RQ's scheduler is only the fallback, an hour late."""
+def park_for_retry(job: Job, key: str, delay: float) -> None:
+    """Show the job as scheduled while it waits. RQ's scheduler is only the fallback, an hour late.
+
+    `key` is the delivery that has run. If the job has been deleted or enqueued again since, it is left as it is.
+    """
     when = datetime.now(timezone.utc) + timedelta(seconds=delay + 3600)
-    with job.connection.pipeline() as pipeline:
-        job.set_status(JobStatus.SCHEDULED, pipeline=pipeline)
-        pipeline.zadd(queue_of(job).scheduled_job_registry.key, {job.id: when.timestamp()})
-        pipeline.execute()
+
+    def park(pipeline: Pipeline) -> None:
+        times = pipeline.execute_command("HMGET", job.key, "created_at", "enqueued_at")
+        if b"|".join(one or b"" for one in times) == key.encode():
+            pipeline.multi()
+            job.set_status(JobStatus.SCHEDULED, pipeline=pipeline)
+            pipeline.zadd(internals.registry_key(ScheduledJobRegistry, job.origin), {job.id: when.timestamp()})
+
+    job.connection.transaction(park, job.key)
     rate_limits.release(job)
+
+
+def drop_fallback(client: Redis, job_key: str | bytes, job_id: str, queue: str) -> None:
+    """Remove what `park_for_retry` has left with RQ's scheduler, if the job has gone on without that retry.
+
+    It would run the job again. With any other status the entry may be a user's own.
+    """
+
+    def drop(pipeline: Pipeline) -> None:
+        status, created_at = pipeline.execute_command("HMGET", job_key, "status", "created_at")
+        if not created_at or status in (b"queued", b"started", b"canceled"):
+            pipeline.multi()
+            pipeline.zrem(internals.registry_key(ScheduledJobRegistry, queue), job_id)
+
+    client.transaction(drop, job_key)

@@ -173,6 +173,7 @@ class JobRunner:
         if answer != Admission.GO:
             adapter.through_outage(lambda: in_worker.turn_away(adapter, answer))
             return
+        adapter.drop_fallback()
         execution = adapter.through_outage(lambda: worker.prepare_execution(job)) or worker.execution
         try:
             self._perform(adapter, queue, execution)

@@ -18,6 +18,7 @@ from jobguard._model import options
 from jobguard._model.dispositions import Disposition, Tell
 from jobguard._model.log_fields import mention
 from jobguard._model.records import JobRecord
+from jobguard._model.states import State
 from jobguard._queues.rq import hooks, internals, jobs, lookup, meta, resending, withdrawing, work
 from jobguard._queues.rq.glances import Glance
 from jobguard._queues.rq.internals import AnyWorker
@@ -66,6 +67,8 @@ class RqSettling:
         job = self._fetch(stored.id)
         if job is None:
             return
+        if stored.state == State.KILLED_BY_USER and stored.attempts:
+            self._drop_fallback(stored, job)
         status, same_delivery = job.get_status(refresh=False), jobs.delivery_key(job) == stored.delivery_key
         if stored.awaits_message or (stored.state.terminal and not stored.attempts):
             still_waits = status in (*jobs.WAITING, "canceled") and (same_delivery or self._still_awaits(stored))
@@ -79,7 +82,7 @@ class RqSettling:
             return
         jobs.forget_executions(job)
         if then.tell == Tell.SCHEDULED:
-            jobs.park_for_retry(job, then.delay or 0)
+            jobs.park_for_retry(job, jobs.delivery_key(job), then.delay or 0)
             return
         worker = internals.stand_in_worker(job, jobs.queue_of(job), like=self._worker)
         internals.mark_ended(job)
@@ -141,11 +144,16 @@ class RqSettling:
                 push(internals.queue_key(glances[0].origin), stored.id)
                 return
         job = self._fetch(stored.id)
+        self._drop_fallback(stored, job)
         if job is None or resending.is_canceled(job, stored):
             text = "The job was deleted or cancelled in RQ while it waited for its retry."
             self._store.cancel(requests.Job(stored.id), requests.Cancel("cancel", text), only_known=True)
             return
         resending.send(self._store, step, job)
+
+    def _drop_fallback(self, stored: Stored, job: Job | None) -> None:
+        key = job.key if job else internals.job_key(stored.id)
+        jobs.drop_fallback(self._connection, key, stored.id, stored.queue or "")
 
     def hook(self, step: Step) -> Callable[[JobRecord], object] | None:
         declared: options.Layer = {}
