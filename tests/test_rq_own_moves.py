@@ -1,5 +1,8 @@
 """RQ and its users cancel, delete, expire and enqueue a job again without telling jobguard."""
 
+import time
+from datetime import datetime, timezone
+
 import pytest
 import rq
 
@@ -156,3 +159,21 @@ def test_a_settler_takes_back_the_fallback_of_a_retry_that_it_does_not_send(rig,
     take_step(rig, store)
 
     assert scheduled(rig) == ([job_id] if move == "scheduled" else [])
+
+
+def test_a_cancelled_job_that_was_held_back_can_be_enqueued_again_unless_rq_itself_may_have_done_that(rq_rig):
+    rig, canceled = rq_rig, rq_rig.queue.canceled_job_registry.key
+    for job_id in ("not-due", "long-ago", "raced"):
+        rig.submit(jobs.count, job_id, job_id=job_id, delay=600)
+        if job_id != "not-due":
+            rig.queue.scheduled_job_registry.schedule(rig.job(job_id), datetime.now(timezone.utc))
+        rig.client.cancel(job_id)
+    rig.connection.zadd(canceled, {"long-ago": time.time() - 60, "raced": time.time() + 600})
+
+    for job_id in ("raced", "long-ago", "not-due"):
+        rig.queue.enqueue_job(rig.job(job_id))
+
+    assert [rig.client.get(job_id).state for job_id in rig.queue.job_ids] == ["killed-by-user", "queued", "queued"]
+    rig.start_worker()
+    assert rig.wait("not-due").state == "succeeded"
+    assert (rig.lines("ran"), rig.status("raced")) == (["long-ago", "not-due"], "canceled")

@@ -9,7 +9,7 @@ from redis import Redis
 
 from jobguard._model.text import one_line
 from jobguard._queues.rq import enqueued, internals, naming
-from jobguard._queues.rq.jobs import WAITING, is_in_canceled_registry, scope_of
+from jobguard._queues.rq.jobs import WAITING, canceled_at, has_raced_cancel, scope_of
 from jobguard._store import requests
 from jobguard._store.stored import StepKind, Stored
 
@@ -89,7 +89,8 @@ class Glance:
         """Whether someone has enqueued the id again since `stored` ended."""
         if not stored.state.terminal or stored.awaits_message or stored.delivery_key is None:
             return False
-        if stored.held_back_as == self.created_at and is_in_canceled_registry(self.connection, self.origin, self.id):
+        was_held = stored.held_back_as == self.created_at and self.status not in ("scheduled", "deferred")
+        if was_held and has_raced_cancel(self.enqueued_at, canceled_at(self.connection, self.origin, self.id)):
             return False  # RQ's scheduler moved it to its queue just as it was cancelled
         policy = stored.policy
         if policy and policy.lineage == self.created_at and int(self.retries_left or 0) < policy.queue_retries:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
+import time
 import zlib
 from collections.abc import Iterator
 from datetime import datetime, timedelta, timezone
@@ -43,6 +44,7 @@ ENDED = {"finished": State.SUCCEEDED, "failed": State.FAILED, "stopped": State.K
 # lost is for its lease to say, so RQ's own verdict is put off.
 EXECUTION_TTL = 86400
 
+_RACE = 10.0  # seconds that RQ may take from reading a job to enqueueing it, with room for clocks that differ
 _ARRIVAL = "_jobguard_arrival"
 _PUT_BACK = """
 if redis.call('LREM', KEYS[1], 1, ARGV[1]) == 0 and ARGV[2] == '1' then return 0 end
@@ -77,10 +79,13 @@ def scope_of(queue: str) -> str:
     return f"rq:{queue}"
 
 
+def _enqueued_at(job: Job) -> str:
+    return internals.format_time(job.enqueued_at) if job.enqueued_at else ""
+
+
 def delivery_key(job: Job) -> str:
     """RQ stamps `enqueued_at` each time that it puts a job on a queue."""
-    enqueued_at = internals.format_time(job.enqueued_at) if job.enqueued_at else ""
-    return f"{internals.format_time(job.created_at)}|{enqueued_at}"
+    return f"{internals.format_time(job.created_at)}|{_enqueued_at(job)}"
 
 
 def stored_fields(job: Job) -> dict[bytes, bytes]:
@@ -112,13 +117,28 @@ def hook_timeout(job: Job, usual: float) -> float:
     return max([usual, *(seconds + 5 if seconds > 0 else math.inf for seconds in timeouts)])
 
 
-def is_in_canceled_registry(connection: Redis, queue: str, job_id: str) -> bool:
-    return connection.zscore(internals.registry_key(CanceledJobRegistry, queue), job_id) is not None
+def canceled_at(connection: Redis, queue: str, job_id: str) -> float | None:
+    """RQ leaves a job in that registry when it is enqueued again."""
+    key = internals.registry_key(CanceledJobRegistry, queue)
+    score: float | None = connection.execute_command("ZSCORE", key, job_id)
+    return score
+
+
+def has_raced_cancel(enqueued_at: str, canceled_at: float | None) -> bool:
+    """Whether it may be RQ that has put the cancelled job on its queue, as opposed to a user who wants it run."""
+    if canceled_at is None:
+        return False
+    return not enqueued_at or internals.parse_time(enqueued_at).timestamp() < canceled_at + _RACE
+
+
+def is_far_from_due(job: Job) -> bool:
+    """Whether it is scheduled for so much later that RQ's scheduler can't be moving it now."""
+    due = job.connection.execute_command("ZSCORE", internals.registry_key(ScheduledJobRegistry, job.origin), job.id)
+    return due is not None and due > time.time() + _RACE
 
 
 class Arrival(NamedTuple):
-    is_canceled: bool
-    """It is in the canceled registry."""
+    has_raced_cancel: bool
     options: Layer
     """Those that it was enqueued with."""
     tags: Tags
@@ -138,7 +158,7 @@ def _read_arrival(job: Job) -> Arrival:
     pipeline.hmget(job.key, enqueued.FIELD, enqueued.TAGS)
     score, (options, tags) = pipeline.execute()
     its_tags = enqueued.read_tags(tags, internals.format_time(job.created_at)) or meta.tags_of(job)
-    return Arrival(score is not None, enqueued.read(job, options), its_tags)
+    return Arrival(has_raced_cancel(_enqueued_at(job), score), enqueued.read(job, options), its_tags)
 
 
 def described(job: Job) -> requests.Job:

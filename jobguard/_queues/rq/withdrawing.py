@@ -76,14 +76,16 @@ def withdraw(store: Store, job: Job, stored: Stored, *, readable: bool = True) -
     try:
         # Once RQ has cancelled the job, any later status is that of a new one with its id.
         status = job.get_status(refresh=job.get_status(refresh=False) != "canceled")
+        # RQ's scheduler may be moving a held job to its queue at this very moment, under a new key. If the job has
+        # run before, so may a settler, whatever time RQ has it scheduled for.
+        may_move = status in jobs.WAITING and status != "queued" and (stored.attempts or not jobs.is_far_from_due(job))
+        held = internals.format_time(job.created_at) if may_move else None
         if readable:
             meta.note_ending(job, stored.ending)
         if status != "canceled":
             job.cancel()
         # A worker may have just taken it. Left in that list, it would be failed by RQ's clean-up later.
         job.connection.lrem(internals.intermediate_key(jobs.queue_of(job)), 1, job.id)
-        # RQ's scheduler may be moving a held job to its queue at this very moment, under a new key.
-        held = internals.format_time(job.created_at) if status in jobs.WAITING and status != "queued" else None
         # A settler may have sent its retry since it was fetched, and that key would pass for a deliberate new run.
         keys = (one.key for one in Glance.many(job.connection, [job.id], named=False) if one.status == "canceled")
         store.withdrawn(stored.run, next(keys, jobs.delivery_key(job)), held=held, queue_retries=job.retries_left or 0)
