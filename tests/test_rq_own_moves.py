@@ -13,7 +13,7 @@ from jobguard._queues.rq.settling import RqSettling
 from jobguard._store.lease import Admission, Lease
 from jobguard._store.requests import Delivery, Job, Policy
 from jobguard._store.store import store_for
-from tests.apps import jobs
+from tests.apps import jobs, rq_jobs
 from tests.support.rigs import finish, present_owner
 from tests.support.waiting import until
 
@@ -177,3 +177,37 @@ def test_a_cancelled_job_that_was_held_back_can_be_enqueued_again_unless_rq_itse
     rig.start_worker()
     assert rig.wait("not-due").state == "succeeded"
     assert (rig.lines("ran"), rig.status("raced")) == (["long-ago", "not-due"], "canceled")
+
+
+def test_a_job_ends_as_its_attempt_did_if_a_handler_takes_its_retries_away(rq_rig):
+    rig = rq_rig
+    rig.start_worker("--exception-handler", "tests.apps.rq_jobs.take_retries_away")
+
+    job_id = rig.submit(jobs.fail, enqueue={"retry": rq.Retry(2)})
+
+    assert rig.noted("on_end")["reason"] == "exception"
+    record = rig.wait(job_id)
+    assert (record.state, len(record.attempts), record.warnings, rig.status(job_id)) == ("failed", 1, (), "failed")
+    rig.job(job_id).requeue()
+    rig.noted("started", 2)
+
+
+def test_so_it_does_if_a_settler_has_run_that_callback(rig, store):
+    job_id = rig.submit(jobs.echo, enqueue={"retry": rq.Retry(2), "on_failure": rq.Callback(rq_jobs.take_retries_away)})
+    (lease := lease_on(rig, job_id, queue_retries=2)).start()
+    finish(lease, FAILED)
+    lease.release()
+
+    take_step(rig, store)
+
+    record = store.read(job_id).record
+    assert (record.state, record.reason, rig.status(job_id)) == ("failed", "exception", "failed")
+
+
+def test_the_record_says_so_if_a_callback_grants_a_retry_too_late(rig):
+    rig.start_worker()
+
+    record = rig.wait(rig.submit(jobs.fail, enqueue={"on_failure": rq.Callback(rq_jobs.grant_a_retry)}))
+
+    assert (record.state, rig.settled(record.id)) == ("failed", "failed")
+    assert "A hook set retries_left" in " ".join(record.warnings)

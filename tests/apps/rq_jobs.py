@@ -69,3 +69,11 @@ def broken_handler(job, *failure):
 
 def on_stopped(job, connection):
     jobs.note("callback", ["stopped"])
+
+
+def take_retries_away(job, *failure):
+    job.retries_left = 0
+
+
+def grant_a_retry(job, *failure):
+    job.retries_left = 1

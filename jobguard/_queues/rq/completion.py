@@ -26,6 +26,7 @@ from jobguard._queues.rq.internals import AnyWorker, Keywords
 log = logging.getLogger("jobguard")
 
 _COMPLETION, _WRAPPED = "_jobguard_completion", "_jobguard_completes"
+_TOO_LATE = "A hook set retries_left after the job had ended for good, so it is not run again. Enqueue it with a Retry."
 
 Stock = Callable[..., object]
 
@@ -44,6 +45,7 @@ class Completion:
         self.result = Result()
         self.was_called = self._is_in_retry = False
         self._delivery_key = jobs.delivery_key(job)
+        self._retries_before_hooks = job.retries_left
         setattr(job, _COMPLETION, self)
         if not vars(worker).get(_WRAPPED):
             setattr(worker, _WRAPPED, True)
@@ -91,7 +93,7 @@ class Completion:
         job, closing, result = self.job, self.closing, self.result
         if closing is None:
             raise JobTerminated("jobguard did not run the job, or had given it up")
-        then = closing.disposition
+        then, self._retries_before_hooks = closing.disposition, job.retries_left
         closing.write(lambda: meta.note_ending(job, then.ending), job.connection)
         if then.tell == Tell.AS_IS:
             internals.set_result(job, result.value)
@@ -157,6 +159,9 @@ class Completion:
             self._note_disagreement(closing, reason)
         elif self.was_called and (not then.own or self.result.error is None):
             text = jobs.error_text(then.ending, closing.stack)
+        if then.tell == Tell.FAILED and job.retries_left and not self._retries_before_hooks:
+            log.warning("Job %s: %s", mention(job.id), _TOO_LATE)
+            closing.warn(_TOO_LATE)
 
         def fail() -> None:
             internals.mark_stopped(self.worker, job.id if then.tell == Tell.STOPPED else None)
@@ -167,7 +172,9 @@ class Completion:
             self._clean_up(closing, kwargs)
         # RQ only logs a failure to store this, and then a settler has to.
         glances = closing.through_outage(lambda: Glance.many(job.connection, [job.id], named=False), job.connection)
-        if not any((glance.status, glance.key) == ("started", self._delivery_key) for glance in glances):
+        # A settler also ends the record if a hook has taken away the retry that it waits for.
+        unsettled = ("started", "failed") if then.tell == Tell.FAILED_FOR_NOW else ("started",)
+        if not any(glance.status in unsettled and glance.key == self._delivery_key for glance in glances):
             closing.note_written()
 
     def _write(self, closing: Closing, action: Callable[[], object], kwargs: Keywords) -> bool:

@@ -78,6 +78,8 @@ class RqSettling:
         if not same_delivery:
             return
         meta.note_ending(job, then.ending)
+        if status == "failed" and then.tell == Tell.FAILED_FOR_NOW:
+            self._end_unretried(job, stored)
         if status not in ("started", "queued"):
             return
         jobs.forget_executions(job)
@@ -132,8 +134,17 @@ class RqSettling:
         execution = internals.execution_argument("handle_job_failure", worker.execution)
         with jobs.without_retries(job) if is_final else contextlib.nullcontext():
             worker.handle_job_failure(job=job, queue=worker.queues[0], exc_string=text, **execution)
-        if is_final and (after := self._fetch(job.id)) and after.get_status(refresh=False) == "started":
+        status = after.get_status(refresh=False) if (after := self._fetch(job.id)) else None
+        if is_final and status == "started":
             raise RuntimeError("RQ could not store the job's failure")
+        if not is_final and status == "failed" and after and jobs.delivery_key(after) == stored.delivery_key:
+            self._end_unretried(after, stored)
+
+    def _end_unretried(self, job: Job, stored: Stored) -> None:
+        """The record waits for RQ's own retry, but a hook has taken that away."""
+        # With the old count, a requeue would pass for that retry, and be turned away.
+        self._store.withdrawn(stored.run, jobs.delivery_key(job), queue_retries=job.retries_left or 0)
+        self._store.abandon(stored.id, stored.ending, written=True)
 
     def publish(self, step: Step) -> None:
         stored = step.stored
