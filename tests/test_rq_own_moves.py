@@ -211,3 +211,25 @@ def test_the_record_says_so_if_a_callback_grants_a_retry_too_late(rig):
 
     assert (record.state, rig.settled(record.id)) == ("failed", "failed")
     assert "A hook set retries_left" in " ".join(record.warnings)
+
+
+def test_a_retry_that_passes_its_ttl_in_the_queue_has_expired(rig):
+    job_id = rig.submit(jobs.fail, enqueue={"retry": rq.Retry(3)})
+    rig.connection.hset(rig.job(job_id).key, "ttl", 1)  # so that only the retry is short of time
+
+    rig.start_worker("--max-jobs", "1")
+
+    record = rig.wait(job_id)
+    assert (record.state, record.reason, len(record.attempts)) == ("timeout", "expired", 1)
+
+
+@pytest.mark.parametrize(("ttl", "reason"), [(1, "expired"), (600, "cancel")])
+def test_a_retry_that_a_settler_has_sent_and_that_is_gone_has_expired_only_after_its_ttl(rig, store, ttl, reason):
+    left_to_back_off(rig, store, job_id := rig.submit(jobs.echo))
+    rig.connection.hset(key := rig.job(job_id).key, "ttl", ttl)
+
+    take_step(rig, store)
+
+    if reason == "cancel":
+        rig.connection.delete(key)
+    assert rig.wait(job_id).reason == reason

@@ -264,6 +264,10 @@ class Store:
         """Note that the queue no longer holds the ended job, so that a later message with its id is a new run."""
         self.call("withdrawn", run=run, delivery=key, held=held, queue_retries=queue_retries)
 
+    def may_expire(self, run: str, seconds: float) -> None:
+        """Note that the queue may drop the job's next delivery, no sooner than this. See `ops.may_expire`."""
+        self.call("may_expire", run=run, seconds=seconds)
+
     def warn(self, run: str, text: str) -> None:
         self.call("warn", run=run, text=text)
 

@@ -189,6 +189,8 @@ class Completion:
             else:
                 action()
 
+        if closing.disposition.rerun == Rerun.QUEUE:
+            closing.through_outage(lambda: jobs.note_ttl(closing.store, closing.grant.run, job))
         return closing.write(unless_replaced, job.connection)
 
     def _clean_up(self, closing: Closing, kwargs: Keywords) -> None:

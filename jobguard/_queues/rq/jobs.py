@@ -34,6 +34,7 @@ from jobguard._model.text import one_line
 from jobguard._queues.rq import enqueued, internals, meta, naming, rate_limits
 from jobguard._queues.rq.internals import Keywords, Serializer
 from jobguard._store import requests
+from jobguard._store.store import Store
 
 log = logging.getLogger("jobguard")
 
@@ -172,6 +173,12 @@ def expires_in(client: Redis, job_key: str | bytes) -> float | None:
     """With a `ttl` RQ's record just vanishes, which would look like a deletion. So ours expires a moment before."""
     left: int = client.execute_command("TTL", job_key)
     return left - 1 if left >= 0 else None
+
+
+def note_ttl(store: Store, run: str, job: Job) -> None:
+    """Before the job is enqueued again, which starts its `ttl` anew."""
+    if job.ttl and job.ttl > 0:
+        store.may_expire(run, job.ttl)
 
 
 def fetch(connection: Redis, job_id: str, serializer: Serializer, job_class: type[Job] = Job) -> Job | None:

@@ -33,6 +33,8 @@ from jobguard._store.stored import StepKind, Stored
 log = logging.getLogger("jobguard")
 
 _THROUGH_RQ = Cancel("cancel", "Cancelled through RQ's own job.cancel(), which doesn't say by whom.")
+_DELETED = Ending(State.KILLED_BY_USER, "cancel", "The job was deleted from RQ.")
+_EXPIRED = Ending(State.TIMEOUT, "expired", "The job passed its ttl in RQ as it waited to run again.")
 
 
 def configured_redis() -> None:
@@ -115,7 +117,10 @@ def _if_deleted(store: Store, stored: Stored) -> JobRecord | None:
         # Only a Redis that has the job's queue can say that the job is gone.
         if not any(internals.has_queue(client, stored.queue) for client in connections.holding_jobs(store)):
             return None
-    ended = store.abandon(stored.id, Ending(State.KILLED_BY_USER, "cancel", "The job was deleted from RQ."))
+    now = store.read_run(stored.run) or stored  # the ttl may have passed since `stored` was read
+    expiry = now.json("may_expire")
+    has_expired = expiry and expiry["attempt"] == now.attempts and expiry["at"] <= now.now
+    ended = store.abandon(stored.id, _EXPIRED if has_expired else _DELETED)
     return ended.record if ended else None
 
 

@@ -35,6 +35,7 @@ def send(store: Store, step: Step, job: Job) -> None:
         has_moved_on = is_canceled(job, stored) or job.get_status(refresh=False) == "rate_limited"
         if has_moved_on or jobs.delivery_key(job) != stored.delivery_key or _is_void(store, step):
             return
+        jobs.note_ttl(store, stored.run, job)
         pipeline.multi()
         ended = queue.failed_job_registry, queue.canceled_job_registry, queue.finished_job_registry
         for registry in (queue.scheduled_job_registry, *ended):

@@ -88,6 +88,8 @@ class RqSettling:
             return
         worker = internals.stand_in_worker(job, jobs.queue_of(job), like=self._worker)
         internals.mark_ended(job)
+        if then.tell == Tell.FAILED_FOR_NOW:
+            jobs.note_ttl(self._store, stored.run, job)
         if "retry" in stored.settler_notes and not stored.cancel_requested:
             self._retry(worker, job, jobs.retry_from(stored.settler_notes["retry"]))
         elif then.tell != Tell.AS_IS:

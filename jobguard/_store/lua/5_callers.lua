@@ -181,6 +181,14 @@ function ops.hooks_ran()
   return 1
 end
 
+-- The queue is about to be given the job again, and may drop it unstarted after `args.seconds`. That ends nothing here:
+-- it only lets a reader that finds the job gone tell an expiry from a deletion.
+function ops.may_expire()
+  local job = load(args.run)
+  if job then set(job, {may_expire = cjson.encode({attempt = job.attempts, at = now + args.seconds})}) end
+  return 1
+end
+
 function ops.warn()
   local job = load(args.run)
   if job then call('HSET', run_key(job.run), 'warning', args.text) end
