@@ -233,3 +233,23 @@ def test_a_retry_that_a_settler_has_sent_and_that_is_gone_has_expired_only_after
     if reason == "cancel":
         rig.connection.delete(key)
     assert rig.wait(job_id).reason == reason
+
+
+def left_to_end(rig, store, job_id, ending, **more):
+    """The job's attempt has ended, and a settler has told RQ."""
+    (lease := lease_on(rig, job_id)).start()
+    rig.queue.remove(job_id)
+    finish(lease, ending, **more)
+    lease.release()
+    take_step(rig, store)
+
+
+def test_a_resumed_job_keeps_its_dependents_for_longer_than_its_failure_ttl(rig, store):
+    job = rig.job(rig.submit(jobs.echo, enqueue={"failure_ttl": 600}))
+    rig.submit(jobs.echo, enqueue={"depends_on": job})
+    left_to_end(rig, store, job.id, FAILED)
+    assert rig.connection.ttl(job.dependents_key) > 0
+
+    rig.client.resume(job.id)
+
+    assert rig.connection.ttl(job.key) == rig.connection.ttl(job.dependents_key) == -1

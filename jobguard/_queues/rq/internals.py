@@ -79,6 +79,7 @@ RELIED_ON = (
     Relied(RQ, "rq.worker_registration", ("register",)),
     Relied(store_internals.REDIS_PY, instances_of("redis.client:PubSubWorkerThread"), ("_running",)),
     Relied(RQ, "rq.job:Job", ("redis_job_namespace_prefix", "execution_registry", "started_job_registry")),
+    Relied(RQ, "rq.job:Job", ("dependents_key", "dependencies_key")),
     Relied(
         RQ,
         "rq:Queue",
@@ -102,6 +103,11 @@ def check(worker: object) -> None:
 def job_key(job_id: str) -> str:
     """The key of the job's hash. For an empty id, the prefix of them all."""
     return f"{Job.redis_job_namespace_prefix}{job_id}"
+
+
+def expiring_keys(job: Job) -> tuple[str | bytes, ...]:
+    """Those that RQ gives the `failure_ttl` of a job that fails."""
+    return job.key, job.dependents_key, job.dependencies_key
 
 
 def queue_key(name: str) -> str:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from redis.client import Pipeline
 from rq.job import Job, JobStatus
 
-from jobguard._queues.rq import jobs, meta, rate_limits
+from jobguard._queues.rq import internals, jobs, meta, rate_limits
 from jobguard._store import room
 from jobguard._store.store import Step, Store
 from jobguard._store.stored import Stored
@@ -40,7 +40,8 @@ def send(store: Store, step: Step, job: Job) -> None:
         ended = queue.failed_job_registry, queue.canceled_job_registry, queue.finished_job_registry
         for registry in (queue.scheduled_job_registry, *ended):
             pipeline.zrem(registry.key, job.id)
-        pipeline.persist(job.key)
+        for key in internals.expiring_keys(job):
+            pipeline.persist(key)
         if to_room:
             job.set_status(JobStatus.QUEUED, pipeline=pipeline)
         else:
