@@ -1,7 +1,11 @@
 """RQ and its users cancel, delete, expire and enqueue a job again without telling jobguard."""
 
+import json
+import pickle
+import threading
 import time
 from datetime import datetime, timezone
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import rq
@@ -253,3 +257,24 @@ def test_a_resumed_job_keeps_its_dependents_for_longer_than_its_failure_ttl(rig,
     rig.client.resume(job.id)
 
     assert rig.connection.ttl(job.key) == rig.connection.ttl(job.dependents_key) == -1
+
+
+@pytest.mark.skipif(not hasattr(rq, "Webhook"), reason="this RQ has no webhooks")
+def test_a_settler_sends_the_webhook_of_a_job_that_has_finished(rig, store, monkeypatch):
+    heard = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            heard.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(204)
+            self.end_headers()
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with HTTPServer(("127.0.0.1", 0), Handler) as listener:
+        threading.Thread(target=listener.handle_request, daemon=True).start()
+        webhook = rq.Webhook(f"http://127.0.0.1:{listener.server_port}", "finished", method="POST")
+        job_id = rig.submit(jobs.echo, enqueue={"webhooks": [webhook]})
+
+        left_to_end(rig, store, job_id, Ending(State.SUCCEEDED, None, "Finished."), result=pickle.dumps(7))
+
+    assert [(payload["job_id"], payload["status"]) for payload in heard] == [(job_id, "finished")]

@@ -219,6 +219,12 @@ def mark_failed(job: Job) -> None:
     job._status = JobStatus.FAILED
 
 
+def send_finished_webhooks(job: Job) -> None:
+    """`perform_job` sends these after `handle_job_success`. An older RQ has none."""
+    if getattr(job, "webhooks", None):
+        job.send_webhooks(JobStatus.FINISHED)
+
+
 def has_success_callback(job: Job) -> bool:
     """Without importing it."""
     return bool(job._success_callback_name)

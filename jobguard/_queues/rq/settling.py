@@ -114,6 +114,7 @@ class RqSettling:
             hooks.run_callback(worker, job, "success", result)
         queue, execution = worker.queues[0], internals.execution_argument("handle_job_success", worker.execution)
         worker.handle_job_success(job=job, queue=queue, started_job_registry=queue.started_job_registry, **execution)
+        internals.send_finished_webhooks(job)
 
     def _retry(self, worker: AnyWorker, job: Job, retry: Retry) -> None:
         queue, execution = worker.queues[0], internals.execution_argument("handle_job_retry", worker.execution)
