@@ -320,6 +320,15 @@ class Store:
         with outages.reaching(self.redis):
             return sorted(scope.decode() for scope in self.redis.execute_command("SMEMBERS", f"{PREFIX}scopes"))
 
+    def note_job_prefix(self, prefix: str) -> None:
+        with outages.reaching(self.redis):
+            self.redis.sadd(f"{PREFIX}job-prefixes", prefix)
+
+    def job_prefixes(self) -> list[str]:
+        """The key prefixes, other than RQ's own, under which workers have found RQ jobs."""
+        with outages.reaching(self.redis):
+            return sorted(one.decode() for one in self.redis.execute_command("SMEMBERS", f"{PREFIX}job-prefixes"))
+
     def has_settler(self, scope: str) -> bool:
         """Whether one listens for the scope's steps."""
         with outages.reaching(self.redis):

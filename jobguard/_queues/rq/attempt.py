@@ -28,7 +28,7 @@ from jobguard._process.messages import Outcome, Report
 from jobguard._process.plan import Deadline, ShutdownFlag, Terms
 from jobguard._process.supervisor import TICK
 from jobguard._process.watching.watch import WORKER_DIED
-from jobguard._queues.rq import connections, hooks, internals, jobs, meta
+from jobguard._queues.rq import connections, hooks, internals, jobs, meta, prefixes
 from jobguard._queues.rq.glances import Glance
 from jobguard._queues.rq.internals import AnyWorker
 from jobguard._queues.rq.settling import RqSettling
@@ -99,6 +99,7 @@ class RqAdapter(Adapter):
         self.death: hooks.Death | None = None
         """Set if the job's process has died without an ending of its own."""
         meta.protect(job)
+        self.through_outage(lambda: prefixes.note(self.store, job))
 
     def through_outage(self, action: Callable[[], T]) -> T:
         return through_outage(action, self.is_shut_down_cold, self.job.connection)
@@ -248,7 +249,7 @@ class StockWorkerAdapter(RqAdapter):
         while self.in_horse and time.monotonic() < deadline:
             worker_lives = tree.is_alive(self.worker_pid)  # asked first, so that its last write is still seen
             try:
-                glances = Glance.many(client, [self.job.id], named=False)
+                glances = Glance.many(client, [self.job.id], named=False, job_class=type(self.job))
                 if glances and glances[0].status == "stopped":
                     return stop_command()
                 if not glances or glances[0].status != "started" or glances[0].key != key:

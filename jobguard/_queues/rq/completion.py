@@ -171,7 +171,7 @@ class Completion:
         if not self._write(closing, fail, kwargs):
             self._clean_up(closing, kwargs)
         # RQ only logs a failure to store this, and then a settler has to.
-        glances = closing.through_outage(lambda: Glance.many(job.connection, [job.id], named=False), job.connection)
+        glances = closing.through_outage(lambda: Glance.at(job), job.connection)
         # A settler also ends the record if a hook has taken away the retry that it waits for.
         unsettled = ("started", "failed") if then.tell == Tell.FAILED_FOR_NOW else ("started",)
         if not any(glance.status in unsettled and glance.key == self._delivery_key for glance in glances):
@@ -183,7 +183,7 @@ class Completion:
 
         def unless_replaced() -> None:
             is_last = closing.disposition.rerun == Rerun.NONE
-            glances = Glance.many(job.connection, [job.id], named=False) if is_last else []
+            glances = Glance.at(job) if is_last else []
             if any(glance.created_at != internals.format_time(job.created_at) for glance in glances):
                 internals.clean_up_execution(self.worker, job, kwargs.get("execution"))
             else:

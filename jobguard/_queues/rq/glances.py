@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from redis import Redis
+from rq.job import Job
 
 from jobguard._model.text import one_line
 from jobguard._queues.rq import enqueued, internals, naming
@@ -36,6 +37,8 @@ class Glance:
     """The plain fields of a job. Reading them unpickles nothing, so any process may."""
 
     connection: Redis
+    job_class: type[Job]
+    """One with the prefix of its key."""
     id: str
     call_start: bytes
     status: str
@@ -47,20 +50,23 @@ class Glance:
     tags_field: str
 
     @classmethod
-    def many(cls, connection: Redis, job_ids: list[str], *, named: bool = True) -> list[Glance]:
+    def many(
+        cls, connection: Redis, job_ids: list[str], *, named: bool = True, job_class: type[Job] = Job
+    ) -> list[Glance]:
         """Those of the jobs that exist, read in one round trip. A caller that has no use for names saves a script."""
         pipeline = connection.pipeline(transaction=False)
         for job_id in job_ids:
-            pipeline.hmget(internals.job_key(job_id), _FIELDS)
+            pipeline.hmget(internals.job_key(job_id, job_class), _FIELDS)
         batches = [job_ids[start : start + _CALLS_AT_ONCE] for start in range(0, len(job_ids), _CALLS_AT_ONCE)]
         for batch in batches if named else ():
-            pipeline.eval(_CALL_STARTS, 0, internals.job_key(""), *batch)
+            pipeline.eval(_CALL_STARTS, 0, internals.job_key("", job_class), *batch)
         replies, starts = pipeline.execute(raise_on_error=False), dict[str, bytes]()
         for batch, reply in zip(batches, replies[len(job_ids) :], strict=False):
             starts.update(zip(batch, reply, strict=True) if isinstance(reply, list) else ())
         return [
             cls(
                 connection,
+                job_class,
                 job_id,
                 starts.get(job_id, b""),
                 *((value or b"").decode(errors="replace") for value in values),
@@ -68,6 +74,11 @@ class Glance:
             for job_id, values in zip(job_ids, replies, strict=False)
             if isinstance(values, list) and values[0] and values[3]
         ]
+
+    @classmethod
+    def at(cls, job: Job) -> list[Glance]:
+        """What RQ has under this job's id now, if anything."""
+        return cls.many(job.connection, [job.id], named=False, job_class=type(job))
 
     @property
     def key(self) -> str:

@@ -100,9 +100,23 @@ def check(worker: object) -> None:
     require(RELIED_ON, worker)
 
 
-def job_key(job_id: str) -> str:
+def job_prefix(job: Job | type[Job]) -> str:
+    return job.redis_job_namespace_prefix
+
+
+def job_key(job_id: str, job_class: type[Job] = Job) -> str:
     """The key of the job's hash. For an empty id, the prefix of them all."""
-    return f"{Job.redis_job_namespace_prefix}{job_id}"
+    return f"{job_prefix(job_class)}{job_id}"
+
+
+@cache
+def job_class_with(prefix: str) -> type[Job]:
+    return type("Job", (Job,), {"redis_job_namespace_prefix": prefix})
+
+
+@cache
+def queue_class_with(prefix: str) -> type[Queue]:
+    return type("Queue", (Queue,), {"redis_queue_namespace_prefix": prefix})
 
 
 def expiring_keys(job: Job) -> tuple[str | bytes, ...]:
@@ -118,9 +132,13 @@ def registry_key(registry: type[BaseRegistry], queue_name: str) -> str:
     return registry.key_template.format(queue_name)
 
 
-def queue_names(client: Redis) -> list[str]:
+def queue_keys(client: Redis) -> list[str]:
     keys: Any = client.smembers(Queue.redis_queues_keys)
-    return [key.decode().removeprefix(queue_key("")) for key in keys]
+    return [key.decode() for key in keys]
+
+
+def queue_names(client: Redis) -> list[str]:
+    return [key.removeprefix(queue_key("")) for key in queue_keys(client)]
 
 
 def has_queue(client: Redis, name: str) -> bool:

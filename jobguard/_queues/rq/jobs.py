@@ -181,17 +181,17 @@ def note_ttl(store: Store, run: str, job: Job) -> None:
         store.may_expire(run, job.ttl)
 
 
-def fetch(connection: Redis, job_id: str, serializer: Serializer, job_class: type[Job] = Job) -> Job | None:
+def fetch(connection: Redis, job_id: str, serializer: Serializer, job_class: type[Job]) -> Job | None:
     try:
         return job_class.fetch(job_id, connection=connection, serializer=serializer)
     except NoSuchJobError:
         return None
 
 
-def fetch_guessing(connection: Redis, job_id: str) -> Job | None:
+def fetch_guessing(connection: Redis, job_id: str, job_class: type[Job]) -> Job | None:
     """For a process that wasn't told the job's serializer. Raises `LookupError` as `serializer_of` does."""
-    data = connection.execute_command("HGET", internals.job_key(job_id), "data") or b""
-    return fetch(connection, job_id, serializer_of(data, job_id))
+    data = connection.execute_command("HGET", internals.job_key(job_id, job_class), "data") or b""
+    return fetch(connection, job_id, serializer_of(data, job_id), job_class)
 
 
 def serializer_of(data: bytes, job_id: str) -> Serializer:
@@ -205,15 +205,15 @@ def serializer_of(data: bytes, job_id: str) -> Serializer:
     return JSONSerializer if data[:1] == b"[" else None
 
 
-def queue_of(job: Job) -> Queue:
-    return Queue(job.origin, connection=job.connection, job_class=type(job), serializer=job.serializer)
+def queue_of(job: Job, queue_class: type[Queue] = Queue) -> Queue:
+    return queue_class(job.origin, connection=job.connection, job_class=type(job), serializer=job.serializer)
 
 
-def forget_executions(job: Job) -> None:
+def forget_executions(job: Job, queue: Queue) -> None:
     """Take the job off RQ's lists of what is running."""
     with job.connection.pipeline() as pipeline:
         internals.remove_executions(job, pipeline)
-        pipeline.lrem(internals.intermediate_key(queue_of(job)), 1, job.id)
+        pipeline.lrem(internals.intermediate_key(queue), 1, job.id)
         pipeline.execute()
 
 

@@ -7,6 +7,7 @@ the client asks here about every job that no worker holds. It runs in the reader
 
 from __future__ import annotations
 
+import itertools
 import logging
 import math
 import time
@@ -21,7 +22,7 @@ from jobguard._model.errors import ConfigError
 from jobguard._model.log_fields import mention
 from jobguard._model.records import JobRecord
 from jobguard._model.states import Ending, State
-from jobguard._queues.rq import backlog, connections, internals, jobs, resending, withdrawing
+from jobguard._queues.rq import backlog, connections, internals, jobs, prefixes, resending, withdrawing
 from jobguard._queues.rq.glances import Glance
 from jobguard._queues.rq.jobs import ENDED, WAITING
 from jobguard._store import connection, outages
@@ -57,10 +58,11 @@ def own_redis() -> Redis | None:
 
 
 def _glance(store: Store, job_id: str) -> Glance | None:
-    for client in connections.holding_jobs(store):
-        with outages.reaching(client):
-            for glance in Glance.many(client, [job_id]):
-                return glance
+    for job_class in prefixes.job_classes(store):
+        for client in connections.holding_jobs(store):
+            with outages.reaching(client):
+                for glance in Glance.many(client, [job_id], job_class=job_class):
+                    return glance
     return None
 
 
@@ -125,7 +127,7 @@ def _if_deleted(store: Store, stored: Stored) -> JobRecord | None:
 
 
 def note_rqs_own_cancels(
-    store: Store, client: Redis, queues: list[str], noted: set[tuple[bytes, float]]
+    store: Store, client: Redis, queues: list[str], noted: set[tuple[bytes, float]], job_class: type[Job] = Job
 ) -> set[tuple[bytes, float]]:
     """Give a record, and so an `on_end`, to the jobs lately cancelled through RQ. Returns the new `noted`."""
     client = store_for(client).redis
@@ -137,7 +139,7 @@ def note_rqs_own_cancels(
         recent = {(job_id, at) for entries in pipeline.execute() for job_id, at in entries}
         job_ids = [job_id.decode() for job_id, _ in recent - noted]
         known = store.read_together(job_ids)
-        for glance in Glance.many(client, job_ids):
+        for glance in Glance.many(client, job_ids, job_class=job_class):
             stored = known.get(glance.id)
             is_news = stored is None or (stored.state == State.QUEUED and not _is_left_over(glance, stored))
             if glance.status == "canceled" and is_news:
@@ -173,9 +175,9 @@ def cancel(store: Store, job_id: str, stored: Stored | None, request: Cancel) ->
 def cancel_together(store: Store, job_ids: list[str], request: Cancel) -> dict[str, Stored]:
     """The same for many. The answer lacks those that RQ doesn't have."""
     known, answers = store.read_together(list(store.knows(job_ids))), dict[str, Stored]()
-    for client in connections.holding_jobs(store):
+    for job_class, client in itertools.product(prefixes.job_classes(store), connections.holding_jobs(store)):
         with outages.reaching(client):
-            glances = Glance.many(client, [job_id for job_id in job_ids if job_id not in answers])
+            glances = Glance.many(client, [job_id for job_id in job_ids if job_id not in answers], job_class=job_class)
             plans = [(glance, _cancelling(store, glance, known.get(glance.id))) for glance in glances]
             answers.update({glance.id: how for glance, how in plans if isinstance(how, Stored)})
             for one in store.cancel_together([how for _, how in plans if isinstance(how, Cancelling)], request):
@@ -207,10 +209,10 @@ def _cancelling(store: Store, glance: Glance, stored: Stored | None) -> Cancelli
 def _fetch(glance: Glance) -> tuple[Job | None, bool]:
     """The job, and whether this process can read its meta."""
     try:
-        return jobs.fetch_guessing(glance.connection, glance.id), True
+        return jobs.fetch_guessing(glance.connection, glance.id, glance.job_class), True
     except LookupError as error:
         log.debug("The job's meta is left alone: %s.", error)
-        return jobs.fetch(glance.connection, glance.id, None), False
+        return jobs.fetch(glance.connection, glance.id, None, glance.job_class), False
 
 
 def adopt(store: Store, job_id: str, stored: Stored | None) -> None:
@@ -221,7 +223,7 @@ def adopt(store: Store, job_id: str, stored: Stored | None) -> None:
         _note_rqs_cancel(store, glance, stored)
     elif glance.status in WAITING:
         with outages.reaching(glance.connection):
-            expires_in = jobs.expires_in(glance.connection, internals.job_key(job_id))
+            expires_in = jobs.expires_in(glance.connection, internals.job_key(job_id, glance.job_class))
         store.enqueued(glance.job, glance.key, expires_in=expires_in)
 
 
@@ -237,7 +239,7 @@ def resumable(store: Store, stored: Stored) -> Resumable | None:
 
     def send(step: Step) -> None:
         with outages.reaching(glance.connection):
-            resending.send(store, step, job)
+            resending.send(store, step, job, prefixes.queue_of(job))
 
     return Resumable(glance.key, send)
 

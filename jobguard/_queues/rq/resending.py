@@ -7,6 +7,7 @@ Both may do so at once, or twice, and the job is sent only once.
 from __future__ import annotations
 
 from redis.client import Pipeline
+from rq import Queue
 from rq.job import Job, JobStatus
 
 from jobguard._queues.rq import internals, jobs, meta, rate_limits
@@ -20,11 +21,11 @@ def is_canceled(job: Job, stored: Stored) -> bool:
     return job.get_status(refresh=False) == "canceled" and not stored.is_resuming
 
 
-def send(store: Store, step: Step, job: Job) -> None:
-    stored, queue = step.stored, jobs.queue_of(job)
+def send(store: Store, step: Step, job: Job, queue: Queue) -> None:
+    stored = step.stored
     rate_limits.release(job)  # whoever parked it may have died first, and it would then wait for its own place
     if stored.is_resuming:
-        jobs.forget_executions(job)  # no settler may have been there to write its ending
+        jobs.forget_executions(job, queue)  # no settler may have been there to write its ending
     # Workers look in the waiting room before they look at the queue.
     to_room = stored.goes_ahead and not rate_limits.is_limited(job) and room.has_waiters(store, stored)
 

@@ -10,6 +10,7 @@ import logging
 from collections.abc import Callable
 
 from redis import Redis
+from rq import Queue
 from rq.job import Job, Retry
 from rq.utils import import_attribute
 
@@ -19,7 +20,7 @@ from jobguard._model.dispositions import Disposition, Tell
 from jobguard._model.log_fields import mention
 from jobguard._model.records import JobRecord
 from jobguard._model.states import State
-from jobguard._queues.rq import hooks, internals, jobs, lookup, meta, resending, withdrawing, work
+from jobguard._queues.rq import hooks, internals, jobs, lookup, meta, prefixes, resending, withdrawing, work
 from jobguard._queues.rq.glances import Glance
 from jobguard._queues.rq.internals import AnyWorker
 from jobguard._queues.rq.stranded import Stranded
@@ -47,7 +48,7 @@ class RqSettling:
         if self._worker:
             self._stranded.put_back(self._worker.queues)
             self._noted = lookup.note_rqs_own_cancels(
-                self._store, self._connection, self._worker.queue_names(), self._noted
+                self._store, self._connection, self._worker.queue_names(), self._noted, self._worker.job_class
             )
 
     def is_light(self, step: Step) -> bool:
@@ -57,10 +58,14 @@ class RqSettling:
         if self._worker:
             job = jobs.fetch(self._connection, job_id, self._worker.serializer, self._worker.job_class)
         else:
-            job = jobs.fetch_guessing(self._connection, job_id)
+            found = (jobs.fetch_guessing(self._connection, job_id, kind) for kind in prefixes.job_classes(self._store))
+            job = next(filter(None, found), None)
         if job:
             meta.protect(job)
         return job
+
+    def _queue_of(self, job: Job) -> Queue:
+        return jobs.queue_of(job, internals.given_queue_class(self._worker)) if self._worker else prefixes.queue_of(job)
 
     def write(self, step: Step) -> None:
         stored, then = step.stored, disposition.as_recorded(step.stored)
@@ -82,11 +87,12 @@ class RqSettling:
             self._end_unretried(job, stored)
         if status not in ("started", "queued"):
             return
-        jobs.forget_executions(job)
+        queue = self._queue_of(job)
+        jobs.forget_executions(job, queue)
         if then.tell == Tell.SCHEDULED:
             jobs.park_for_retry(job, jobs.delivery_key(job), then.delay or 0)
             return
-        worker = internals.stand_in_worker(job, jobs.queue_of(job), like=self._worker)
+        worker = internals.stand_in_worker(job, queue, like=self._worker)
         internals.mark_ended(job)
         if then.tell == Tell.FAILED_FOR_NOW:
             jobs.note_ttl(self._store, stored.run, job)
@@ -151,19 +157,27 @@ class RqSettling:
 
     def publish(self, step: Step) -> None:
         stored = step.stored
-        if stored.parking:  # it goes back as it came, and RQ passes over one that has been deleted
-            glances = Glance.many(self._connection, [stored.id])
-            if glances and glances[0].status == "queued":
-                push = self._connection.lpush if stored.goes_ahead else self._connection.rpush
-                push(internals.queue_key(glances[0].origin), stored.id)
-                return
+        if stored.parking and self._send_back(stored):
+            return
         job = self._fetch(stored.id)
         self._drop_fallback(stored, job)
         if job is None or resending.is_canceled(job, stored):
             text = "The job was deleted or cancelled in RQ while it waited for its retry."
             self._store.cancel(requests.Job(stored.id), requests.Cancel("cancel", text), only_known=True)
             return
-        resending.send(self._store, step, job)
+        resending.send(self._store, step, job, self._queue_of(job))
+
+    def _send_back(self, stored: Stored) -> bool:
+        """A parked job goes back as it came, and RQ passes over one that has been deleted since."""
+        client, worker = self._connection, self._worker
+        kinds = [worker.job_class] if worker else prefixes.job_classes(self._store)
+        glance = next((one for kind in kinds for one in Glance.many(client, [stored.id], job_class=kind)), None)
+        if glance is None or glance.status != "queued":
+            return False
+        queue_class = internals.given_queue_class(worker) if worker else prefixes.queue_class(client, glance.origin)
+        push = client.lpush if stored.goes_ahead else client.rpush
+        push(queue_class(glance.origin, connection=client).key, stored.id)
+        return True
 
     def _drop_fallback(self, stored: Stored, job: Job | None) -> None:
         key = job.key if job else internals.job_key(stored.id)

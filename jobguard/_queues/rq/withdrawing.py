@@ -44,7 +44,7 @@ def withdraw_queued(store: Store, client: Redis, cancelled: Sequence[Cancelled])
     pipeline = client.pipeline(transaction=False)
     for glance, _ in cancelled:
         registry = internals.registry_key(CanceledJobRegistry, glance.origin)
-        keys = internals.job_key(glance.id), internals.queue_key(glance.origin), registry
+        keys = internals.job_key(glance.id, glance.job_class), internals.queue_key(glance.origin), registry
         pipeline.eval(_TAKE_OFF, len(keys), *keys, glance.id, glance.enqueued_at, int(time.time()))
     others, calls = [], []
     for (glance, stored), taken_off in zip(cancelled, pipeline.execute(), strict=True):
@@ -52,7 +52,7 @@ def withdraw_queued(store: Store, client: Redis, cancelled: Sequence[Cancelled])
             others.append((glance, stored))
             continue
         if noted := _with_ending(stored, *taken_off):
-            pipeline.eval(_SET_META, 1, internals.job_key(glance.id), noted)
+            pipeline.eval(_SET_META, 1, internals.job_key(glance.id, glance.job_class), noted)
         left = int(glance.retries_left or 0)
         calls.append(Call("withdrawn", (), {"run": stored.run, "delivery": glance.key, "queue_retries": left}))
     pipeline.execute()
@@ -87,7 +87,7 @@ def withdraw(store: Store, job: Job, stored: Stored, *, readable: bool = True) -
         # A worker may have just taken it. Left in that list, it would be failed by RQ's clean-up later.
         job.connection.lrem(internals.intermediate_key(jobs.queue_of(job)), 1, job.id)
         # A settler may have sent its retry since it was fetched, and that key would pass for a deliberate new run.
-        keys = (one.key for one in Glance.many(job.connection, [job.id], named=False) if one.status == "canceled")
+        keys = (one.key for one in Glance.at(job) if one.status == "canceled")
         store.withdrawn(stored.run, next(keys, jobs.delivery_key(job)), held=held, queue_retries=job.retries_left or 0)
     except (NoSuchJobError, InvalidJobOperation) as error:
         log.debug(
