@@ -41,6 +41,16 @@ def test_a_property_that_raises_fails_only_its_job(celery_rig, pool):
     assert rig.result(rig.submit(jobs.echo, 1)) == 1
 
 
+def test_a_property_has_the_hostname_at_the_claim_and_one_that_raises_only_there_costs_no_other_option(celery_rig):
+    rig = celery_rig
+    worker = rig.start_worker_importing(MODULE)
+
+    job_ids = [rig.app.send_task(name).id for name in ("by-host", "only-in-the-pool")]
+
+    worker.logged(f"[{job_ids[1]}] ended as")
+    assert [rig.wait(job_id).state for job_id in job_ids] == ["succeeded", "succeeded"]
+
+
 def test_the_apps_on_end_hears_of_a_job_with_bad_options(make_rig):
     rig = make_rig("celery", jobguard_on_end="tests.apps.jobs:on_end")
     rig.start_worker()

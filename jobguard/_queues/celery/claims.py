@@ -154,6 +154,7 @@ class Claims:
         self.placer = Placer(store, worker_name, lambda: self.on_change(), lambda: bool(SHUTDOWN.level))
         self.rooms = self.placer.rooms
         self._redis_is_away = False
+        self._worker_name = worker_name
         self._last_options: tuple[object, Options] | None = None
         self._writes: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._make_writes, name="jobguard-claims", daemon=True)
@@ -350,12 +351,15 @@ class Claims:
     def _options_as_sent(self, task: Task, message: Message) -> Options:
         """Reading the app's settings costs as much as a claim, so a burst of one task's messages shares a reading.
 
-        Options that are bad need nothing, and the attempt reports them.
+        Options that are bad need nothing, and the attempt reports them. A property that raises here may still work in
+        the pool, so only that one is passed over.
         """
         if task_options.may_depend_on_request(task):
             try:
-                with internals.as_current_request(task, Envelope.of(message).request(task.app)):
-                    return task_options.options_or_fault(task, message.headers)[0]
+                request = Envelope.of(message).request(task.app)
+                request.hostname = self._worker_name
+                with internals.as_current_request(task, request):
+                    return task_options.options_or_fault(task, message.headers, strict=False)[0]
             except Exception as error:
                 log.debug("A message of task %s can't be read, as Celery is about to find: %r", task.name, error)
                 return Options()

@@ -91,9 +91,9 @@ def _over_defaults(task: Task, *layers: Layer) -> Options:
     return options.resolve(options.environment_layer(), _settings_as_of(task.app, int(time.monotonic())), *layers)
 
 
-def options_of(task: Task, overrides: object = None) -> Options:
+def options_of(task: Task, overrides: object = None, *, strict: bool = True) -> Options:
     """Those of the task's current request. With none, as in `jobguard doctor`, a property that needs one is unset."""
-    declared = _declared(task, options.NAMES, strict=not task.request.called_directly)
+    declared = _declared(task, options.NAMES, strict=strict and not task.request.called_directly)
     resolved = _over_defaults(task, declared, options.parse_overrides(overrides))
     if task.acks_late or getattr(task, "retry_on_worker_lost", None):
         return replace(resolved, retry_on={"aborted": _RERUNS_WITH_ACKS_LATE, **resolved.retry_on})
@@ -105,10 +105,12 @@ def on_end_of(task: Task) -> Callable[..., object] | str | None:
     return _over_defaults(task, _declared(task, ["on_end"], strict=True)).on_end
 
 
-def options_or_fault(task: Task, headers: Mapping[str, object]) -> tuple[Options, ConfigError | None]:
+def options_or_fault(
+    task: Task, headers: Mapping[str, object], *, strict: bool = True
+) -> tuple[Options, ConfigError | None]:
     """The options of one job. If they are bad, its `on_end` is still to hear of the failure."""
     try:
-        return options_of(task, headers.get(envelope.OVERRIDES)), None
+        return options_of(task, headers.get(envelope.OVERRIDES), strict=strict), None
     except ConfigError as error:
         try:
             return Options(on_end=on_end_of(task)), error
