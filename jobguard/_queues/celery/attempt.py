@@ -79,18 +79,18 @@ class CeleryAdapter(Adapter):
         return Attempt(self, self.assignment, token=self.claim.get("token"))
 
     def begin(self, attempt: Attempt) -> Admission:
-        """Raises `Ignore` if the store rejects the job, which has then failed."""
+        """Raises `Ignore` if the store rejects the job, which has then failed or is left to its lease."""
         try:
             answer = attempt.begin(claimed=self.claim.get("run"))
         except StoreRejected as error:
             log.error("Job %s is not started. %s", attempt.label, error)
-            self._fail_unstarted(rejected_ending(error))
+            self._fail_unstarted(attempt, rejected_ending(error))
             raise Ignore(str(error)) from None
         if answer == Admission.ENDED:
             attempt.let_go(written=False)
         return answer
 
-    def _fail_unstarted(self, ending: Ending) -> None:
+    def _fail_unstarted(self, attempt: Attempt, ending: Ending) -> None:
         """A settler tells Celery of an ending that is on record. If this one can't be, Celery is told from here."""
         job_id, token = self.assignment.job.id, self.claim.get("token")
         try:
@@ -98,6 +98,9 @@ class CeleryAdapter(Adapter):
         except StoreRejected as error:
             log.debug("The failure of job %s can't be recorded either: %s", mention(job_id), error)
             stored = None
+        if stored and not stored.state.terminal and stored.token == attempt.lease.token:
+            # The start got as far as the lease. When that runs out the job may run again, so this is no failure yet.
+            raise LeftToLease(ending.message) from None
         if not (stored and stored.state.terminal and stored.run == self.claim.get("run")):
             self._task.backend.mark_as_failure(job_id, ending.error(), None, self._request)
 
