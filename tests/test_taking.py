@@ -33,6 +33,13 @@ waking.LONG_WAIT = waking.SHORT_WAIT = waking._CHECK_EVERY = waking._LINGER = 30
 instead = _Taking._instead
 _Taking._instead = lambda self, lists, timeout: instead(self, lists, 0)
 """
+PAUSES_WHEN_LET = """
+import os
+from jobguard._queues.celery.broker import Broker
+from tests.apps import jobs
+pause = Broker.pause
+Broker.pause = lambda self, **how: os.path.exists("pause") and (pause(self, **how), jobs.note("paused", None))
+"""
 OWN_QUEUE_CLASS = """
 import rq
 class Queue(rq.Queue):
@@ -150,6 +157,25 @@ def send_altered(rig, alter):
     alter(message)
     raw.lpush(rig.queue, json.dumps(message))
     return job_id
+
+
+def test_a_message_that_is_read_after_a_pause_keeps_its_place(celery_rig):
+    rig = celery_rig
+    (rig.folder / "pausing.py").write_text(NEVER_POLLS + PAUSES_WHEN_LET)
+    worker = rig.start_worker_importing("pausing")
+    rig.submit(jobs.hold)
+    rig.noted("started")
+    until(lambda: rig.server.client().info("clients")["blocked_clients"], "the worker to wait")
+    rig.release("pause")
+    rig.noted("paused")
+    worker.signal(signal.SIGSTOP)
+    sent = [rig.submit(jobs.count, number) for number in range(3)]
+    worker.signal(signal.SIGCONT)
+    until(lambda: rig.server.client().llen(rig.queue) == len(sent), "the first to be given back")
+
+    rig.release()
+
+    assert [rig.result(job_id) for job_id in sent] == rig.lines("ran") == [0, 1, 2]
 
 
 def test_a_message_that_the_script_cannot_read_is_delivered_once_all_the_same(celery_rig):

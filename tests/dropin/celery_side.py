@@ -24,8 +24,6 @@ class CelerySide(Side):
 
     def close(self):
         super().close()
-        # Or an AsyncResult that is collected later would spend 20 s trying to reach this side's Redis.
-        self.app.backend.remove_pending_result = lambda result: result
         self.app.close()
 
     def start_worker(self, *flags, **env):

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import psutil
 import redis
 import rq
+from celery.result import AsyncResult
 
 import jobguard
 from jobguard._engine.disposition import dispose
@@ -19,6 +20,10 @@ from jobguard._store.store import PREFIX, new_token, store_for
 from tests.apps import celery_tasks, rq_jobs
 from tests.support.processes import Program, script
 from tests.support.waiting import PATIENCE, until
+
+# A result that is collected unsubscribes. That takes 20 s once its test's Redis has gone, and on redis-py 5.3 it
+# deadlocks if the collector runs while another result subscribes.
+del AsyncResult.__del__
 
 
 def absent_owner(url):
@@ -128,8 +133,6 @@ class CeleryRig(Rig):
 
     def close(self):
         super().close()
-        # Or an AsyncResult that is collected later would spend 20 s trying to reach this test's Redis.
-        self.app.backend.remove_pending_result = lambda result: result
         self.app.close()
 
     def start_worker(self, *flags, pool="prefork", concurrency=1, settings=None, wait=True, **env):

@@ -85,6 +85,10 @@ def take_safely(tasks: TaskConsumer) -> None:
         _Taking(tasks, _wakers[-1])
 
 
+def _tag_of(raw: bytes) -> str:
+    return str(json.loads(raw)["properties"]["delivery_tag"])
+
+
 class _Taking:
     """kombu still chooses the lists, their order and the moment, and gets answers in BRPOP's shape."""
 
@@ -156,7 +160,7 @@ class _Taking:
     def _drop(self, raw: bytes) -> None:
         """Delete the note of a message that kombu can't read, or it would come back to fail worker after worker."""
         try:
-            self._channel.ack(json.loads(raw)["properties"]["delivery_tag"])
+            self._channel.ack(_tag_of(raw))
         except Exception as error:  # one with no tag was never noted
             log.debug("Could not acknowledge an unreadable message: %r", error)
 
@@ -189,6 +193,10 @@ class _Taking:
             return None  # kombu restores it, and may have done so for another worker already
         if sent is _Step.WAIT:  # noted now, since a note that came after the acknowledgement would bring it back
             internals.ask(connection, *self._script())
+        # The gate has paused since this read began. kombu would return the message to the back of its queue.
+        if not self._channel.active_queues and self._is_readable(message):
+            self._channel.restore_to_front(_tag_of(message))
+            return None
         self._last_used, self._delivering = source.decode(), message
         self._noted = tag[0].decode(errors="replace") if tag and age < _FRESH else None
         self._used.add(self._last_used)
