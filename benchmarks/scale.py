@@ -3,11 +3,14 @@
 One Python process can't make that many calls. So each is made once by the real store, and its bytes are then sent again
 at the real rate, with each job's own ids. A process of a worker has a connection for its calls, on which it waits for
 each answer, and one for its subscription. On the threads pool it beats for all 8 jobs at once, and on prefork for one.
+
+BENCH_JOBS is the number of jobs. With more than Redis can serve, a reader's call times out.
 """
 
 import contextlib
 import itertools
 import json
+import os
 import resource
 import socket
 import struct
@@ -32,9 +35,9 @@ from jobguard._store.store import PREFIX, Store, new_token, store_for
 from tests.support.rigs import absent_owner
 
 SLOTS, WINDOW = 8, 15
-# The pool, the jobs in each of its processes, and the jobs in all. Prefork's are bounded by ports and open files.
-CASES = ("threads", SLOTS, 8000), ("threads", SLOTS, 30_000), ("prefork", 1, 8000)
-OPEN_FILES = 17_000
+JOBS = int(os.environ.get("BENCH_JOBS", 6000))
+JOBS_IN_A_PROCESS = {"threads": SLOTS, "prefork": 1}
+OPEN_FILES = 2 * JOBS + 1000
 PROGRESS = b'{"step":7,"total":100,"info":{}}'
 EVIDENCE = json.dumps({"output": "epoch 7, loss 0.125\n" * 200, "memory_curve": [[1.5, 1 << 30]] * 200}).encode()
 
@@ -159,5 +162,5 @@ def main() -> None:
     if most < OPEN_FILES:
         raise SystemExit(f"This needs {OPEN_FILES} open files, and the hard limit (ulimit -Hn) is {most}.")
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    for case in CASES:
-        _measure(*case)
+    for pool, in_a_process in JOBS_IN_A_PROCESS.items():
+        _measure(pool, in_a_process, JOBS)
