@@ -159,7 +159,8 @@ def send_altered(rig, alter):
     return job_id
 
 
-def test_a_message_that_is_read_after_a_pause_keeps_its_place(celery_rig):
+@pytest.mark.parametrize("header", ["plain", "\ud800"], ids=["noted", "unreadable to the script"])
+def test_a_message_that_is_read_after_a_pause_keeps_its_place(celery_rig, header):
     rig = celery_rig
     (rig.folder / "pausing.py").write_text(NEVER_POLLS + PAUSES_WHEN_LET)
     worker = rig.start_worker_importing("pausing")
@@ -169,7 +170,7 @@ def test_a_message_that_is_read_after_a_pause_keeps_its_place(celery_rig):
     rig.release("pause")
     rig.noted("paused")
     worker.signal(signal.SIGSTOP)
-    sent = [rig.submit(jobs.count, number) for number in range(3)]
+    sent = [rig.signature(jobs.count, number).apply_async(headers={"odd": header}).id for number in range(3)]
     worker.signal(signal.SIGCONT)
     until(lambda: rig.server.client().llen(rig.queue) == len(sent), "the first to be given back")
 

@@ -1,4 +1,4 @@
-"""Fitting jobguard into a Celery worker's main process: the slots, the slots, the gate and the settler."""
+"""Fitting jobguard into a Celery worker's main process: the slots, the gate and the settler."""
 
 from __future__ import annotations
 

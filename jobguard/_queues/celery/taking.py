@@ -41,6 +41,13 @@ local function fields(message)
 end
 """
 _WAS_NOTED = _FIELDS + "return pcall(fields, ARGV[1]) and not redis.call('LPOS', KEYS[1], ARGV[1])"
+# The note goes first, since a full Redis refuses a script only at its first write. There may be none.
+_GIVE_BACK = f"""{_FIELDS}
+local readable, tag = pcall(fields, ARGV[1])
+redis.call('HDEL', KEYS[2], readable and tag or '')
+redis.call('ZREM', KEYS[3], readable and tag or '')
+redis.call('RPUSH', KEYS[1], ARGV[1])
+"""
 _TAKE = f"""{_FIELDS}
 local moved, unacked, index = KEYS[1], KEYS[2], KEYS[3]
 
@@ -83,10 +90,6 @@ def take_safely(tasks: TaskConsumer) -> None:
     if (channel := RedisChannel(tasks.channel)).notes_messages:
         _wakers.append(waking.Waker(channel.other_client()))
         _Taking(tasks, _wakers[-1])
-
-
-def _tag_of(raw: bytes) -> str:
-    return str(json.loads(raw)["properties"]["delivery_tag"])
 
 
 class _Taking:
@@ -160,7 +163,7 @@ class _Taking:
     def _drop(self, raw: bytes) -> None:
         """Delete the note of a message that kombu can't read, or it would come back to fail worker after worker."""
         try:
-            self._channel.ack(_tag_of(raw))
+            self._channel.ack(str(json.loads(raw)["properties"]["delivery_tag"]))
         except Exception as error:  # one with no tag was never noted
             log.debug("Could not acknowledge an unreadable message: %r", error)
 
@@ -194,8 +197,8 @@ class _Taking:
         if sent is _Step.WAIT:  # noted now, since a note that came after the acknowledgement would bring it back
             internals.ask(connection, *self._script())
         # The gate has paused since this read began. kombu would return the message to the back of its queue.
-        if not self._channel.active_queues and self._is_readable(message):
-            self._channel.restore_to_front(_tag_of(message))
+        if not self._channel.active_queues:
+            internals.ask(connection, "EVAL", _GIVE_BACK, 3, source, *self._notes, message)
             return None
         self._last_used, self._delivering = source.decode(), message
         self._noted = tag[0].decode(errors="replace") if tag and age < _FRESH else None
