@@ -95,6 +95,17 @@ def test_so_does_the_settler_that_has_just_fetched_the_cancelled_one(rig, store,
     take_step(rig, store)
 
     assert (rig.queue.job_ids, rig.status("same")) == (["same"], "queued")
+    assert "jobguard" not in rig.job("same").meta
+
+
+def test_so_does_a_late_settler_if_the_job_has_been_deferred_again(rig, store):
+    job_id = rig.submit(jobs.echo, enqueue={"depends_on": rig.submit(jobs.echo)})
+    rig.client.cancel(job_id)
+    rig.queue.enqueue_job(rig.job(job_id))
+
+    take_step(rig, store)
+
+    assert (rig.status(job_id), rig.client.get(job_id).state) == ("deferred", "queued")
 
 
 def test_so_does_a_settler_that_took_its_step_before_the_cancel_had_reached_rq(rig, store, monkeypatch):
@@ -149,12 +160,14 @@ def test_an_id_that_is_enqueued_again_during_a_back_off_leaves_nothing_for_rqs_s
     assert (rig.result(job_id), scheduled(rig)) == ("second", [])
 
 
-@pytest.mark.parametrize("move", ["stub", "replaced", "replaced-and-cancelled", "scheduled"])
+@pytest.mark.parametrize("move", ["stub", "replaced", "replaced-and-cancelled", "deferred", "scheduled"])
 def test_a_settler_takes_back_the_fallback_of_a_retry_that_it_does_not_send(rig, store, move):
     left_to_back_off(rig, store, job_id := rig.submit(jobs.echo))
     if move == "stub":  # as release 1 leaves a job that was deleted as it ran
         key = rig.job(job_id).key
         rig.connection.pipeline().delete(key).hset(key, "status", "scheduled").execute()
+    elif move == "deferred":
+        rig.submit(jobs.echo, job_id=job_id, enqueue={"depends_on": rig.submit(jobs.echo)})
     else:
         rig.submit(jobs.echo, job_id=job_id, delay=600 if move == "scheduled" else None)
     if move == "replaced-and-cancelled":
@@ -248,15 +261,16 @@ def left_to_end(rig, store, job_id, ending, **more):
     take_step(rig, store)
 
 
-def test_a_resumed_job_keeps_its_dependents_for_longer_than_its_failure_ttl(rig, store):
-    job = rig.job(rig.submit(jobs.echo, enqueue={"failure_ttl": 600}))
+@pytest.mark.parametrize("ttl", [None, 60])
+def test_a_resumed_job_keeps_its_dependents_however_long_it_runs(rig, store, ttl):
+    job = rig.job(rig.submit(jobs.echo, enqueue={"failure_ttl": 600, "ttl": ttl}))
     rig.submit(jobs.echo, enqueue={"depends_on": job})
     left_to_end(rig, store, job.id, FAILED)
     assert rig.connection.ttl(job.dependents_key) > 0
 
     rig.client.resume(job.id)
 
-    assert rig.connection.ttl(job.key) == rig.connection.ttl(job.dependents_key) == -1
+    assert (rig.connection.ttl(job.key) > 0, rig.connection.ttl(job.dependents_key)) == (bool(ttl), -1)
 
 
 @pytest.mark.skipif(not hasattr(rq, "Webhook"), reason="this RQ has no webhooks")

@@ -119,9 +119,9 @@ def queue_class_with(prefix: str) -> type[Queue]:
     return type("Queue", (Queue,), {"redis_queue_namespace_prefix": prefix})
 
 
-def expiring_keys(job: Job) -> tuple[str | bytes, ...]:
-    """Those that RQ gives the `failure_ttl` of a job that fails."""
-    return job.key, job.dependents_key, job.dependencies_key
+def dependency_keys(job: Job) -> tuple[str | bytes, ...]:
+    """RQ gives these a job's `ttl` or `failure_ttl` too, but lifts that only from the job itself as it starts."""
+    return job.dependents_key, job.dependencies_key
 
 
 def queue_key(name: str) -> str:

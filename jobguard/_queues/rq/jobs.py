@@ -273,7 +273,7 @@ def drop_fallback(client: Redis, job_key: str | bytes, job_id: str, queue: str) 
 
     def drop(pipeline: Pipeline) -> None:
         status, created_at = pipeline.execute_command("HMGET", job_key, "status", "created_at")
-        if not created_at or status in (b"queued", b"started", b"canceled"):
+        if not created_at or (status or b"").decode() in {*WAITING, "started", "canceled"} - {"scheduled"}:
             pipeline.multi()
             pipeline.zrem(internals.registry_key(ScheduledJobRegistry, queue), job_id)
 

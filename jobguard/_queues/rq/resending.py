@@ -41,12 +41,13 @@ def send(store: Store, step: Step, job: Job, queue: Queue) -> None:
         ended = queue.failed_job_registry, queue.canceled_job_registry, queue.finished_job_registry
         for registry in (queue.scheduled_job_registry, *ended):
             pipeline.zrem(registry.key, job.id)
-        for key in internals.expiring_keys(job):
-            pipeline.persist(key)
+        pipeline.persist(job.key)
         if to_room:
             job.set_status(JobStatus.QUEUED, pipeline=pipeline)
         else:
             rate_limits.enqueue(queue, job, pipeline, at_front=stored.goes_ahead)
+        for key in internals.dependency_keys(job):
+            pipeline.persist(key)
 
     replies = job.connection.transaction(enqueue, job.key)
     if replies and to_room:

@@ -76,7 +76,8 @@ class RqSettling:
             self._drop_fallback(stored, job)
         status, same_delivery = job.get_status(refresh=False), jobs.delivery_key(job) == stored.delivery_key
         if stored.awaits_message or (stored.state.terminal and not stored.attempts):
-            still_waits = status in (*jobs.WAITING, "canceled") and (same_delivery or self._still_awaits(stored))
+            is_same = same_delivery and not self._may_be_held_again(job)
+            still_waits = status in (*jobs.WAITING, "canceled") and (is_same or self._still_awaits(stored))
             if still_waits or (same_delivery and status == "started"):
                 withdrawing.withdraw(self._store, job, stored)
             return
@@ -108,6 +109,11 @@ class RqSettling:
             self._fail(worker, job, stored, then)
         if self._connection.ttl(worker.key) == -1:  # RQ's counters have just made this key anew
             self._connection.delete(worker.key)
+
+    def _may_be_held_again(self, job: Job) -> bool:
+        """A cancelled job that its user defers or schedules again keeps its key until it reaches a queue."""
+        is_held = job.get_status(refresh=False) in ("deferred", "scheduled")
+        return is_held and jobs.canceled_at(self._connection, job.origin, job.id) is not None
 
     def _still_awaits(self, stored: Stored) -> bool:
         """Whoever cancelled the job may have withdrawn it since the step was lent, and have enqueued its id again."""

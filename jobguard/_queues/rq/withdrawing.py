@@ -80,12 +80,13 @@ def withdraw(store: Store, job: Job, stored: Stored, *, readable: bool = True) -
         # run before, so may a settler, whatever time RQ has it scheduled for.
         may_move = status in jobs.WAITING and status != "queued" and (stored.attempts or not jobs.is_far_from_due(job))
         held = internals.format_time(job.created_at) if may_move else None
-        if readable:
-            meta.note_ending(job, stored.ending)
-        if status != "canceled":
-            job.cancel()
-        # A worker may have just taken it. Left in that list, it would be failed by RQ's clean-up later.
-        job.connection.lrem(internals.intermediate_key(jobs.queue_of(job)), 1, job.id)
+        if status != "canceled" or any(one.status == "canceled" for one in Glance.at(job)):
+            if readable:
+                meta.note_ending(job, stored.ending)
+            if status != "canceled":
+                job.cancel()
+            # A worker may have just taken it. Left in that list, it would be failed by RQ's clean-up later.
+            job.connection.lrem(internals.intermediate_key(jobs.queue_of(job)), 1, job.id)
         # A settler may have sent its retry since it was fetched, and that key would pass for a deliberate new run.
         keys = (one.key for one in Glance.at(job) if one.status == "canceled")
         store.withdrawn(stored.run, next(keys, jobs.delivery_key(job)), held=held, queue_retries=job.retries_left or 0)
