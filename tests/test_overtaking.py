@@ -102,11 +102,28 @@ def test_a_cancels_write_waits_for_the_write_of_a_retry_that_is_under_way(store,
     store.cancel(JOB, CANCEL)
 
     assert store.borrow([JOB.scope], 600) is None
-    store.report(retry, again_in=None if is_reported else 0)  # the second ends its loan, as a settler's death would
+    store.renew(retry, 600 if is_reported else 0)  # the second ends its loan, as a settler's death would
+    if is_reported:
+        assert store.borrow([JOB.scope], 600) is None
+        store.report(retry)
     last = store.borrow([JOB.scope], 600)
     assert (last.kind, last.stored.state) == (StepKind.WRITE, "killed-by-user")
     store.report(retry)
     assert store.read(JOB.id).ticket == last.ticket
+
+
+@pytest.mark.parametrize("is_cancelled_first", [True, False])
+def test_it_does_not_wait_out_the_back_off_of_one_that_has_failed(store, lease_for, is_cancelled_first):
+    (lease := lease_for("key")).start()
+    be_all_but_lost(lease)
+    store.read(JOB.id)
+    retry = store.borrow([JOB.scope], 600)
+    events = [lambda: store.cancel(JOB, CANCEL), lambda: store.report(retry, again_in=600)]
+
+    for event in events if is_cancelled_first else reversed(events):
+        event()
+
+    assert store.borrow([JOB.scope], 600).stored.state == "killed-by-user"
 
 
 def test_a_job_that_is_restored_over_its_queued_record_does_not_expire(store, lease_for):

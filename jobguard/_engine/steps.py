@@ -124,7 +124,7 @@ class Steps:
             if time.monotonic() - renewed > LOAN / 4:
                 renewed = time.monotonic()
                 try:
-                    self._store.report(step, again_in=LOAN)
+                    self._store.renew(step, LOAN)
                 except StoreUnavailable as error:  # at worst another settler takes the step too
                     log.debug("Could not renew the loan of a step of job %s: %s", step.stored.mention, error)
 

@@ -106,11 +106,11 @@ function ops.report()
   if args.hook then set(job, {hook = cjson.encode(args.hook)}) end
   local is_outdated = job.ticket == outdated(args.ticket)
   if job.ticket ~= args.ticket and not is_outdated then return 0 end
-  if args.again_in then
-    call('ZADD', todo_key(job.scope), exact(now + args.again_in), job.run)
-  elseif is_outdated then
-    clear(job, 'ticket')
+  if job.todo == 'write' and not args.renews then clear(job, 'ticket') end  -- so no later write waits for this one
+  if is_outdated and not args.renews then
     offer(job, 'write')
+  elseif args.again_in then
+    call('ZADD', todo_key(job.scope), exact(now + args.again_in), job.run)
   elseif job.todo == 'write' then
     after_write(job)
   else
