@@ -84,8 +84,8 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
             self._vote(args, state, control)
             if args.save_strategy == "best":  # the Trainer decides only after this hook whether it saves
                 self._lift_limit(args, state)
-                # If it doesn't, the next step saves a stop. After the last there is none, so it is not left the choice.
-                if self._stopping and control.should_save and state.global_step >= state.max_steps:
+                # A stop is not left to its choice, since the training may end with this evaluation.
+                if self._stopping and control.should_save:
                     self._strategy, args.save_strategy = args.save_strategy, type(args.save_strategy)("steps")
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

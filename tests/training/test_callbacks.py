@@ -245,7 +245,7 @@ def test_a_trainer_that_keeps_only_its_best_checkpoint_keeps_that_of_the_stop(ri
 
 
 @ON_ONE_QUEUE
-@pytest.mark.parametrize(("batch", "trained"), [(6, (18, 6)), (10, (24, 0))], ids=["midway", "last evaluation"])
+@pytest.mark.parametrize(("batch", "trained"), [(6, (16, 8)), (10, (24, 0))], ids=["midway", "last evaluation"])
 def test_a_trainer_that_saves_only_on_a_new_best_still_saves_a_stop(rig, batch, trained):
     best = {"save_strategy": "best", "metric_for_best_model": "loss", "greater_is_better": True}
     record, (stopped, resumed) = train(rig, "transformers", ["validate", batch], **best)
