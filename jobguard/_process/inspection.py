@@ -56,6 +56,7 @@ class Share(NamedTuple):
     """With each page counted whole."""
     lazily_freed: int = 0
     """Pages given back with MADV_FREE, as jemalloc does. They stay in the counters until the kernel wants them."""
+    lazily_freed_in_full: int = 0
 
     @property
     def private(self) -> int:
@@ -125,10 +126,22 @@ def share(pid: int) -> Share | None:
         if "\nPss_Dirty:" in rollup:
             files = min(files, max(0, _kilobytes(rollup, "Pss_Dirty") - anonymous - shared))
         private = max(0, _kilobytes(rollup, "Private_Dirty") - shared - files)
-        in_full, lazily_freed = _kilobytes(rollup, "Anonymous"), _kilobytes(rollup, "LazyFree")
-        return Share(anonymous, shared, max(0, anonymous - lazily_freed - private), in_full, lazily_freed)
+        in_full, lazy_in_full = _kilobytes(rollup, "Anonymous"), _kilobytes(rollup, "LazyFree")
+        lazy = lazy_in_full and round(lazy_in_full * _own_part_of_lazily_freed(pid))
+        return Share(anonymous, shared, max(0, anonymous - lazy - private), in_full, lazy, lazy_in_full)
     except (OSError, ValueError, psutil.Error):
         return None
+
+
+def _own_part_of_lazily_freed(pid: int) -> float:
+    """The kernel counts such a page whole for each fork that maps it. Only a mapping's own figures tell how many do."""
+    own, whole = 0.0, 0
+    for mapping in linux.read(f"/proc/{pid}/smaps").split("\nSize:")[1:]:
+        if lazy := _kilobytes(mapping, "LazyFree"):
+            clean, dirty = _kilobytes(mapping, "Private_Clean"), _kilobytes(mapping, "Private_Dirty")
+            part = (_kilobytes(mapping, "Pss") - clean - dirty) / max(1, _kilobytes(mapping, "Rss") - clean - dirty)
+            own, whole = own + min(lazy, clean) + max(0, lazy - clean) * part, whole + lazy
+    return own / whole if whole else 1
 
 
 def mapped_twice(pid: int) -> int:

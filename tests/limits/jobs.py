@@ -64,12 +64,12 @@ def map_twice(mebibytes):
     hold()
 
 
-def free_lazily(mebibytes, times):
-    for _ in range(times):
-        kept.append(mapping := mmap.mmap(-1, mebibytes * MIB, flags=mmap.MAP_PRIVATE))
+def free_lazily(mebibytes, times, loaders=0, each=0):
+    mappings = [mmap.mmap(-1, mebibytes * MIB, flags=mmap.MAP_PRIVATE) for _ in range(times)]
+    for mapping in mappings:
         mapping[:: mmap.PAGESIZE] = bytes(len(mapping) // mmap.PAGESIZE)
         mapping.madvise(mmap.MADV_FREE)
-    hold(mebibytes)
+    hold_with_loaders(mebibytes, loaders, each)
 
 
 def grow(mebibytes):

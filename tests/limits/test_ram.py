@@ -71,8 +71,13 @@ def test_shared_memory_that_one_process_maps_twice_counts_once(start_either):
     assert run_until_measured(start_either(), jobs.map_twice, 70, at_least=65).ending == SUCCEEDED
 
 
-def test_memory_that_was_freed_lazily_does_not_count(start_either):
-    assert run_until_measured(start_either(), jobs.free_lazily, 40, 4, at_least=20).ending == SUCCEEDED
+@pytest.mark.parametrize("loaders", [0, 3])
+def test_memory_that_was_freed_lazily_does_not_count(start_either, loaders):
+    assert run_until_measured(start_either(), jobs.free_lazily, 40, 4, loaders, at_least=20).ending == SUCCEEDED
+
+
+def test_nor_does_it_hide_what_the_forks_that_share_it_hold(start):
+    assert start().run(jobs.free_lazily, 40, 4, 3, 40, max_memory=LIMIT).ending == OVER_LIMIT
 
 
 def test_polling_does_not_count_what_it_takes_to_encode_a_result(start):

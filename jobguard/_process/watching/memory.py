@@ -75,7 +75,7 @@ class Meter:
         """This takes a look into one process, where an exact reading takes two into each."""
         excess = self._last[pid].anonymous - self._inherited.anonymous - threshold
         if excess > self._lazily_freed.get(pid, 0) and inspection.Abilities.rollup and (share := inspection.share(pid)):
-            self._lazily_freed[pid] = share.lazily_freed
+            self._lazily_freed[pid] = share.lazily_freed_in_full
         return excess > self._lazily_freed.get(pid, 0)
 
     def read_exactly(self, pids: list[int]) -> Reading:
@@ -118,7 +118,7 @@ class Meter:
         identities = {pid: inspection.identity(pid) for pid in residents}
         borrowers = {pid for pid, known in identities.items() if known and inspection.borrows_memory(pid, known)}
         shares = {pid: inspection.share(pid) for pid in residents.keys() - borrowers}
-        self._lazily_freed = {pid: share.lazily_freed for pid, share in shares.items() if share}
+        self._lazily_freed = {pid: share.lazily_freed_in_full for pid, share in shares.items() if share}
         anonymous, shared, forks = {}, {}, {}
         for pid, share in shares.items():
             # One that has ended or called exec meanwhile has left its pages to those read after it.
