@@ -112,6 +112,15 @@ def test_a_job_is_not_charged_for_a_set_up_that_takes_the_place_of_the_last_jobs
         assert rig.pid(rig.succeed(acts.use_for_a_while, 100, hooks=hooks, **options).id) == kept
 
 
+def test_a_process_in_which_set_ups_pile_up_is_replaced(rig):
+    options = {**KEPT, "max_memory": "400MiB"}
+    kept, hooks = next_pid(rig, **options), {"before_start": [acts.take, 50]}
+
+    pids = [rig.pid(rig.succeed(hooks=hooks, **options).id) for _ in range(4)]
+
+    assert [pid == kept for pid in pids] == [True, True, True, False]
+
+
 @ON_EACH_QUEUE
 def test_max_memory_covers_what_earlier_jobs_left_and_the_message_says_so(rig):
     options = {**KEPT, "max_memory": "200MiB"}

@@ -26,7 +26,8 @@ def is_fit_to_keep(
         return False
     if not 0 < process.jobs < (limits.max_jobs_per_process or math.inf):
         return False
-    if process.end_job() > (limits.lower_memory_limit or math.inf) * _NEAR_THE_LIMIT:
+    limit = limits.lower_memory_limit or math.inf
+    if process.end_job() > limit * _NEAR_THE_LIMIT or process.piled_up > limit * (1 - _NEAR_THE_LIMIT):
         return False
     # They have to end with the job, and a process that had lost its helpers would fail the next one.
     if left := busy_thread or next(map(inspection.describe, process.left_running()), None):

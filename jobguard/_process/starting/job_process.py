@@ -44,7 +44,9 @@ class JobProcess:
         self.start_up_was_light = False
         self.cpu_time_before = 0.0
         self._lasting: set[int] = set()
-        self._held = 0
+        self._held = self._total = self._largest_set_up = 0
+        self.piled_up = 0
+        """What is left out of the limit as this job's set-up, though it may be that of earlier jobs."""
         with contextlib.ExitStack() as undo:
             self.output = Output(passes_on_closing=is_command)
             undo.callback(self.output.close)
@@ -85,15 +87,17 @@ class JobProcess:
         self.cpu_time_before = self.tree.live_cpu_time(pids)
         now = self.footprint.read(pids, None).total
         self.footprint.set_up = max(0, now - self._held)
+        self._largest_set_up = max(self._largest_set_up, now - self._total)
+        self.piled_up = max(0, self.footprint.set_up - self._largest_set_up)
         return min(now, self._held)
 
     def end_job(self) -> int:
         """Its hooks are over too. Returns what the process holds from all of its jobs so far."""
         set_up, self.footprint.set_up = self.footprint.set_up, 0
-        total = self.footprint.read(self.tree.pids(), None).total
+        self._total = self.footprint.read(self.tree.pids(), None).total
         # It still has this job's arguments. The next job's take their place, and would be counted as left behind.
-        self._held = max(0, total - set_up)
-        return total
+        self._held = max(0, self._total - set_up)
+        return self._total
 
     def cpu_time(self) -> float:
         return self.tree.live_cpu_time(self.tree.pids())
