@@ -24,7 +24,7 @@ from jobguard._model.text import one_line
 from jobguard._present.circumstances import Circumstances
 from jobguard._present.complaints import complain
 from jobguard._process import inventory, linux
-from jobguard._queues.command import attempts
+from jobguard._queues.command import recorded, unrecorded
 from jobguard._queues.command.relay import Relay
 from jobguard._store.requests import Job
 
@@ -80,9 +80,9 @@ def run(
             run_hook.check(chosen.on_end, relay)
         if redis_url:
             configure(redis_url)
-            record = attempts.recorded(command, job, chosen, relay, redis_url, announce=job_id is None)
+            record = recorded.run(command, job, chosen, relay, redis_url, announce=job_id is None)
         else:
-            record = attempts.unrecorded(command, job, chosen, relay)
+            record = unrecorded.run(command, job, chosen, relay)
     except (StoreUnavailable, OSError) as error:
         complain(f"The command was not started. {error}")
         return _NOT_STARTED

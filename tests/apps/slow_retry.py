@@ -1,7 +1,7 @@
 """`python -m tests.apps.slow_retry ARGUMENTS`: `jobguard`, whose `run` waits for `again` between two attempts."""
 
 from jobguard._cli import main
-from jobguard._queues.command import attempts
+from jobguard._queues.command import recorded
 from tests.apps import jobs
 
 
@@ -11,5 +11,5 @@ def _wait(number, ending):
 
 
 if __name__ == "__main__":
-    attempts._announce_retry = _wait
+    recorded.announce_retry = _wait
     main(prog_name="jobguard")
