@@ -24,6 +24,12 @@ from tests.apps.jobs import note
 gc.disable()
 signal.signal(signal.SIGUSR2, lambda *args: note("collected", gc.collect()))
 """
+WAITS_BEFORE_THE_CALL = """
+from rq.job import Job
+from tests.apps import jobs
+execute = Job._execute
+Job._execute = lambda self: (jobs.note("taken"), jobs._wait_for("call"), execute(self))[-1]
+"""
 SUBSCRIBES_SLOWLY = """
 import sys, time
 from jobguard._store import heartbeat as heartbeat
@@ -52,6 +58,21 @@ def test_a_result_produced_during_an_outage_is_stored_afterwards(rig):
     assert rig.result(job_id) == "released"
     assert rig.result(rig.submit(jobs.echo, "next")) == "next"
     assert len(rig.lines("started")) == 2
+
+
+def test_a_job_that_a_stock_rq_worker_calls_during_an_outage_runs_afterwards(make_rig):
+    rig = make_rig("rq-stock")
+    (rig.folder / "waiting.py").write_text(WAITS_BEFORE_THE_CALL)
+    worker = rig.start_worker_importing("waiting")
+    job_id = rig.submit(jobs.echo, 7)
+    rig.noted("taken")
+
+    rig.server.stop()
+    rig.release("call")
+    worker.logged("Waiting for Redis")
+    rig.server.start()
+
+    assert rig.result(job_id) == 7
 
 
 def test_limits_hold_during_an_outage(full_rig):

@@ -84,7 +84,7 @@ class Rig:
         return self.start_worker_importing("tests.apps.late_clock")
 
     def start_worker_importing(self, module):
-        return self.start_worker(*(["-c", module] if self.kind == "rq" else []), TEST_PRELOAD=module)
+        return self.start_worker(*([] if self.kind == "celery" else ["-c", module]), TEST_PRELOAD=module)
 
     def lines(self, name):
         """What jobs have written with `jobs.note`."""

@@ -90,7 +90,8 @@ class RqAdapter(Adapter):
         self.in_horse = bool(worker.is_horse)
         self.worker_pid = os.getppid() if self.in_horse else os.getpid()
         name = None if isinstance(self, StockWorkerAdapter) else worker.name
-        self.attempt = Attempt(self, replace(_assignment(job, declared), worker=name, lodging=lodging))
+        assignment = self.through_outage(lambda: _assignment(job, declared))
+        self.attempt = Attempt(self, replace(assignment, worker=name, lodging=lodging))
         self.claimed: str | None = None
         """The job's run, if it was claimed from the waiting room."""
         self._looked_at = time.monotonic()
