@@ -119,6 +119,17 @@ def test_so_does_a_settler_that_took_its_step_before_the_cancel_had_reached_rq(r
     assert (rig.queue.job_ids, rig.status("same")) == (["same"], "queued")
 
 
+@pytest.mark.parametrize("was_cancelled", [True, False], ids=["enqueued again", "new"])
+def test_a_job_that_runs_between_a_readers_two_looks_is_shown_as_it_ended(rig, store, was_cancelled):
+    if was_cancelled:
+        rig.client.cancel(rig.submit(jobs.echo, job_id="same"))
+    rig.submit(jobs.echo, job_id="same")
+    read_before = store.read("same")
+    rig.start_worker("--burst", wait=False).wait()
+
+    assert lookup.get(store, "same", read_before).state == "succeeded"
+
+
 def scheduled(rig):
     return rig.queue.scheduled_job_registry.get_job_ids()
 

@@ -84,7 +84,9 @@ def get(store: Store, job_id: str, stored: Stored | None) -> JobRecord | None:
     if glance is None:
         return _if_deleted(store, stored) if stored else None
     if stored is None or glance.is_rerun_of(stored):
-        return _unrecorded(glance)
+        # It may have run and ended since `stored` was read.
+        now = store.read(job_id, review=False) if glance.status in ENDED else None
+        return now.record if now else _unrecorded(glance)
     if stored.state.terminal or stored.next_step is StepKind.WRITE or _is_left_over(glance, stored):
         return None  # it is RQ's record that is behind
     # No attempt holds the job, so RQ may have disposed of it without us.
