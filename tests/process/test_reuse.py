@@ -112,6 +112,15 @@ def test_a_job_is_not_charged_for_a_set_up_that_takes_the_place_of_the_last_jobs
         assert rig.pid(rig.succeed(acts.use_for_a_while, 100, hooks=hooks, **options).id) == kept
 
 
+def test_a_set_up_that_each_job_frees_again_never_costs_the_process(rig):
+    options = {**KEPT, "max_memory": "400MiB"}
+    kept, hooks = rig.pid(rig.succeed(acts.keep_a_model, 200, **options).id), {"before_start": [acts.take, 50]}
+
+    pids = [rig.pid(rig.succeed(acts.replace_ballast, 0, hooks=hooks, **options).id) for _ in range(5)]
+
+    assert set(pids) == {kept}
+
+
 def test_a_process_in_which_set_ups_pile_up_is_replaced(rig):
     options = {**KEPT, "max_memory": "400MiB"}
     kept, hooks = next_pid(rig, **options), {"before_start": [acts.take, 50]}

@@ -96,7 +96,8 @@ class JobProcess:
         set_up, self.footprint.set_up = self.footprint.set_up, 0
         self._total = self.footprint.read(self.tree.pids(), None).total
         # It still has this job's arguments. The next job's take their place, and would be counted as left behind.
-        self._held = max(0, self._total - set_up)
+        # If it has freed them already, what it held before is all still there.
+        self._held = max(min(self._held, self._total), self._total - set_up)
         return self._total
 
     def cpu_time(self) -> float:

@@ -100,6 +100,10 @@ def take(mebibytes):
     ballast.append(b"x" * (mebibytes * jobs.MIB))
 
 
+def keep_a_model(mebibytes):
+    keep_a_model.weights = b"x" * (mebibytes * jobs.MIB)
+
+
 def replace_ballast(mebibytes):
     ballast.clear()
     take(mebibytes)
