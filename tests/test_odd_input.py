@@ -1,6 +1,7 @@
 """One job's bad input, and a moment's fault of the host, hold up no other job."""
 
 import contextlib
+import signal
 
 import pytest
 import rq
@@ -182,6 +183,22 @@ def test_a_host_that_cannot_fork_for_a_while_fails_no_job(full_rig, start_method
 
     assert [rig.wait(job_id).state for job_id in job_ids if job_id != waiting.id] == ["succeeded"] * 3
     assert rig.settled(waiting.id) == "stopped"
+
+
+def test_nor_does_a_shutdown_while_it_waits(full_rig):
+    rig = full_rig
+    worker = start_refusing(rig, REFUSES_FORKS)
+    rig.wait(rig.submit(jobs.echo))
+    rig.release("at-the-limit")
+    job_ids = [rig.submit(jobs.count, number) for number in range(4)]
+    worker.logged("can't start a process")
+
+    worker.signal(signal.SIGTERM)
+
+    worker.logged("The job had not started")
+    (rig.folder / "at-the-limit").unlink()
+    rig.start_worker()
+    assert [rig.result(job_id) for job_id in job_ids] == sorted(rig.lines("ran")) == [0, 1, 2, 3]
 
 
 def start_refusing(rig, source, *threads):

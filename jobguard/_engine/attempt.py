@@ -65,6 +65,7 @@ class Attempt:
     def __init__(self, adapter: Adapter, assignment: Assignment, *, token: str | None = None) -> None:
         self.adapter, self._given, self.store = adapter, assignment, adapter.store
         job = self.job = assignment.job
+        self._is_handed_back = False
         self.lease = Lease(heartbeat_for(self.store), job, assignment.delivery, Policy(), token=token)
         self.lease.policy = self._stored_policy()
         self.lease.worker, self.lease.host_memory = assignment.worker, inventory.host_memory(self.store.settings)
@@ -105,6 +106,7 @@ class Attempt:
             lineage=given.lineage,
             is_placed=self.adapter.places,
         )
+        policy = replace(policy, requeues=True) if self._is_handed_back else policy
         return replace(policy, hook=None) if given.declares else policy
 
     def _stored_policy(self) -> Policy:
@@ -212,7 +214,7 @@ class Attempt:
         if self.is_misplaced and not self.assignment.declares:
             return self.refuse(ConfigError(self.adapter.cannot_place))
         if self.tenancy and not self.tenancy.is_in:
-            return self._finish(Report(_never_started(self.stops.cause or GIVEN_UP, _NO_DEVICES)))
+            return self._end_unstarted(self.stops.cause or GIVEN_UP, _NO_DEVICES)
         if not self.assignment.declares and self.declared is None:
             self._log_start()
         for warning in terms.warnings:
@@ -224,11 +226,12 @@ class Attempt:
             except _NoProcess as refusal:
                 if not (self.job.scope and holding_back.wait_after(refusal.error)):  # a command's user is waiting
                     cause = self.stops.cause
-                    return (
-                        self._finish(Report(_never_started(cause, _NO_PROCESS)))
-                        if cause
-                        else self.refuse(refusal.error)
-                    )
+                    return self._end_unstarted(cause, _NO_PROCESS) if cause else self.refuse(refusal.error)
+
+    def _end_unstarted(self, cause: Ending, why: str) -> Conclusion | None:
+        # A shutdown leaves alone the jobs that wait, and this one has done no more than they have.
+        self._is_handed_back = cause.reason == "worker-shutdown" and bool(self.job.scope)
+        return self._finish(Report(replace(cause, message=f"{cause.message} The job had not started, since {why}.")))
 
     def _may_hold_back(self) -> bool:
         self.adapter.on_tick()
@@ -438,7 +441,3 @@ class Attempt:
             self.let_go(written=report.written)
             if settling := self.adapter.settling():
                 Settler(self.store, settling, notifies=False).see_through(self.lease.run)
-
-
-def _never_started(cause: Ending, why: str) -> Ending:
-    return replace(cause, message=f"{cause.message} The job had not started, since {why}.")

@@ -196,12 +196,12 @@ def test_nor_does_one_that_a_stranger_keeps_out_and_it_starts_once_that_has_left
     rig = make_rig("rq")
     gpus.resize(0, 48 * GIB)
     gpus.use(os.getpid(), 12 * GIB, gpu=0)
-    _, kept_out, fitting = (submit(rig, "seen", needs_gpu_memory=f"{size}GiB") for size in (60, 45, 33))
+    _, kept_out = (submit(rig, "seen", needs_gpu_memory=f"{size}GiB") for size in (60, 45))
 
     start_workers(rig, 1, **gpus.env, JOBGUARD_GPUS="0")
 
-    assert rig.result(fitting)["gpus"] == [0]
     waiting(rig, kept_out, "no job's is filling GPU 0")
+    assert rig.result(submit(rig, "seen", needs_gpu_memory="33GiB"))["gpus"] == [0]
     gpus.use(os.getpid(), 0, gpu=0)
     assert rig.result(kept_out)["gpus"] == [0]
 
@@ -366,6 +366,26 @@ def test_a_dead_workers_kept_process_is_gone_before_its_gpu_is_given_again(make_
 
     holding(rig, "next", needs_gpus=1)
     assert not is_alive(pid)
+
+
+@pytest.mark.core
+def test_a_job_that_waits_for_a_kept_process_to_go_is_not_lost_to_a_shutdown(full_rig, make_rig):
+    rig, neighbour = full_rig, make_rig("rq" if full_rig.kind == "celery" else "celery")
+    (leaving,) = start_workers(rig, 1, JOBGUARD_GPUS="0")
+    (holder,) = start_workers(neighbour, 1, JOBGUARD_GPUS="0")
+    neighbour.result(submit(neighbour, "seen", needs_gpus=1, max_jobs_per_process=5))
+    until(lambda: [one.kept for one in rig.client.list_workers()[0].gpus[0].holders] == [True])
+    holder.freeze()
+    job_id = submit(rig, "seen", needs_gpus=1)
+    rig.reached(job_id, lambda record: record.state == "running")
+
+    leaving.signal(signal.SIGTERM)
+
+    assert leaving.wait() == 0
+    holder.thaw()
+    rig.start_worker(JOBGUARD_GPUS="0")
+    assert rig.result(job_id)["gpus"] == [0]
+    assert [attempt.reason for attempt in rig.wait(job_id).attempts] == ["worker-shutdown", None]
 
 
 def test_a_worker_whose_code_gives_a_waiting_job_other_needs_places_it_by_those(full_rig):

@@ -173,7 +173,12 @@ def _check_job(events, record, in_queue, world):
 
 
 def _is_requeued(attempt, submit):
-    return attempt["reason"] == "worker-shutdown" and KINDS[submit["kind"]][1].get("on_shutdown") == "requeue"
+    asks_for_it = KINDS[submit["kind"]][1].get("on_shutdown") == "requeue"
+    return attempt["reason"] == "worker-shutdown" and (asks_for_it or _was_held_back(attempt))
+
+
+def _was_held_back(attempt):
+    return "The job had not started" in attempt["message"]
 
 
 def _is_explained(attempt, submit, events, world):
@@ -198,9 +203,9 @@ def _was_killed(attempt, starts, faults):
 
 
 def _was_stopped(attempt, starts, kind, world):
-    """A drain with `now` stops any job of its host. A warm shutdown stops only its worker's jobs that listen."""
+    """A drain with `now` stops any job of its host. A warm shutdown stops only its worker's jobs that listen or wait."""
     stops = [drain for drain in world["drain"] if drain["now"]]
-    if kind in LISTENING:
+    if kind in LISTENING or (_was_held_back(attempt) and not starts):
         stops += [one for one in world["shutdown"] if not starts or one["worker"] in timeline.kin(starts)]
     return attempt["reason"] == "worker-shutdown" and any(
         stop["host"] == attempt["host"] and timeline.overlaps(stop, *timeline.span(attempt)) for stop in stops
