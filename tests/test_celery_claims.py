@@ -18,6 +18,8 @@ def test_a_job_that_an_outage_and_a_cold_shutdown_keep_from_starting_is_sent_aga
     worker = rig.start_worker(pool="threads", TEST_PRELOAD=FAULTY, TEST_STORE_FAULTS="start=away")
     job_id = rig.submit(jobs.echo, 7, start_method=start_method)
     rig.noted("start")
+    # Celery's handler would deadlock if it ran inside the pool's `submit`.
+    until(lambda: rig.app.control.inspect([worker.name], timeout=2).ping(), "the worker's loop")
 
     worker.signal(signal.SIGQUIT)
     worker.wait()

@@ -154,7 +154,7 @@ def test_a_reader_that_goes_away_ends_the_command(alone):
 
 
 def test_it_does_so_while_the_gpus_are_being_watched_too(alone):
-    once_watched = 'until grep -qs jobguard-nvml $(sed "s|[0-9][0-9]*|/proc/&/comm|g" /proc/$PPID/task/*/children)'
+    once_watched = 'until grep -qs jobguard-nvml $(sed "s|[0-9][0-9]*|/proc/&/comm|g" /proc/$PPID/task/$PPID/children)'
     command = "sh", "-c", f"{once_watched}; do sleep 0.05; done; exec yes"
     prefix = ["bash", "-o", "pipefail", "-c", '"$@" | head -1', "-"]
 
