@@ -203,7 +203,7 @@ def _was_killed(attempt, starts, faults):
 
 
 def _was_stopped(attempt, starts, kind, world):
-    """A drain with `now` stops any job of its host. A warm shutdown stops only its worker's jobs that listen or wait."""
+    """A drain with `now` stops any job of its host. A warm shutdown stops its worker's jobs that listen or wait."""
     stops = [drain for drain in world["drain"] if drain["now"]]
     if kind in LISTENING or (_was_held_back(attempt) and not starts):
         stops += [one for one in world["shutdown"] if not starts or one["worker"] in timeline.kin(starts)]
