@@ -20,7 +20,7 @@ class Proxy(Server):
     def __init__(self, port: int) -> None:
         super().__init__()
         self._target = port
-        self._rate, self._delay = math.inf, 0.0
+        self._rate, self._delay, self._chunks_left = math.inf, 0.0, math.inf
         self.port = self._reserve_port()
         self._listener: asyncio.Server | None = None
         self._links: set[asyncio.Task[None]] = set()
@@ -42,6 +42,14 @@ class Proxy(Server):
     def drop(self) -> None:
         """Close every connection, on both sides, and refuse new ones."""
         self._run(self._drop())
+
+    def drop_after(self, chunks: float) -> None:
+        """`drop()` once so many more reads have been passed on, in either direction. The next one is lost."""
+        self._chunks_left = chunks
+
+    @property
+    def is_dropped(self) -> bool:
+        return self._listener is None
 
     def resume(self) -> None:
         """Accept connections and pass bytes again."""
@@ -81,12 +89,15 @@ class Proxy(Server):
         if self._listener is None:
             self._listener = await asyncio.start_server(self._accept, HOST, self.port)
 
-    async def _drop(self) -> None:
+    def _close_all(self) -> None:
         if self._listener:
             self._listener.close()
             self._listener = None
         for link in self._links:
             link.cancel()
+
+    async def _drop(self) -> None:
+        self._close_all()
         await asyncio.gather(*self._links, return_exceptions=True)
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -117,6 +128,11 @@ class Proxy(Server):
             while chunk := await reader.read(1 << 16):
                 await asyncio.sleep(self._delay + len(chunk) / self._rate)
                 await self._flowing.wait()
+                self._chunks_left -= 1
+                if self._chunks_left < 0:
+                    self._chunks_left = math.inf
+                    self._close_all()
+                    return
                 writer.write(chunk)
                 await writer.drain()
         await self._flowing.wait()

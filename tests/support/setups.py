@@ -10,8 +10,8 @@ SETUPS = ("rq", "celery-redis", "celery-rabbitmq")
 @contextlib.contextmanager
 def set_up(name, make_rig, folder, *, visibility_timeout=10):
     """Yields the rig, and its RabbitMQ if it has one."""
-    if name == "rq":
-        yield make_rig("rq"), None
+    if name.startswith("rq"):
+        yield make_rig(name), None
     elif name == "celery-redis":
         yield make_rig("celery", broker_transport_options={"visibility_timeout": visibility_timeout}), None
     else:
