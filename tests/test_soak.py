@@ -311,6 +311,25 @@ def test_the_checker_knows_which_jobs_a_shutdown_or_a_drain_stops(kind, endings,
     assert story.breaches() == breaches
 
 
+@pytest.mark.parametrize(
+    ("flavour", "pid", "killed", "breaches"),
+    [
+        ("guarded", 1, None, ["worker that quit"]),
+        ("guarded", 1, [1], []),
+        ("stock", 1, None, []),
+        ("guarded", 9, None, []),
+    ],
+)
+def test_the_checker_lets_only_a_fault_end_a_guarded_worker_that_has_begun_to_work(flavour, pid, killed, breaches):
+    story = Story()
+    story.note("worker", pid=pid, name="worker-0", flavour=flavour)
+    story.job("job")
+    story.fault("any", 50, 51, pid, killed)
+    story.note("gone", at=52, pid=pid)
+
+    assert story.breaches() == breaches
+
+
 @pytest.mark.parametrize(("runs", "breach"), [(0, "lost job"), (2, "unrequested run")])
 @pytest.mark.parametrize(
     ("fault", "excuses"),

@@ -35,6 +35,7 @@ def check(evidence):
     world = by_job[None]  # the events of no job: faults, shutdowns, drains and the starts of workers
     breaches = [*_check_survivors(evidence, by_job), *_check_reuse(evidence), *placed.check_order(by_job)]
     breaches += [("worker that won't stop", None, one["worker"]) for one in world["shutdown"] if not one["exited"]]
+    breaches += _check_quitting(evidence, world)
     for job, events in by_job.items():
         record, in_queue = evidence.records.get(job), evidence.queue.get(job, (None, None))
         found = [*_check_runs(events), *placed.check_devices(events, record)]
@@ -45,6 +46,19 @@ def check(evidence):
             found += _check_plain(events, in_queue, world["fault"])
         breaches += [(kind, job, detail) for kind, detail in found]
     return breaches
+
+
+def _check_quitting(evidence, world):
+    """A guarded worker that has begun to work goes only if it is killed or shut down."""
+    ended = {pid for fault in world["fault"] for pid in fault["killed"] or ()}
+    ended |= {shutdown["worker"] for shutdown in world["shutdown"]}
+    starts = [event for event in evidence.events if event["event"] == "start"]
+    for worker in world["worker"]:
+        pid = worker["pid"]
+        gone = [one["at"] for one in world["gone"] if one["pid"] == pid and one["at"] > worker["at"]]
+        is_suspect = gone and pid not in ended and worker["flavour"] in ("guarded", "threads")
+        if is_suspect and pid in timeline.kin(start for start in starts if worker["at"] < start["at"] < gone[0]):
+            yield "worker that quit", None, worker["name"]
 
 
 def served(evidence):

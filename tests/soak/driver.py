@@ -91,6 +91,7 @@ class Soak:
                         del active[target]
                 for number, slot in enumerate(self.slots):
                     if number not in active and not slot.worker.running:
+                        self.log("gone", pid=slot.worker.pid)
                         workers.start(self, slot)
                 if time.monotonic() >= next_fault and not self.calm.is_set():
                     deck = deck or self.random.sample(own + shared, len(own + shared))
