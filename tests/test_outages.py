@@ -24,11 +24,10 @@ from tests.apps.jobs import note
 gc.disable()
 signal.signal(signal.SIGUSR2, lambda *args: note("collected", gc.collect()))
 """
-WAITS_BEFORE_THE_CALL = """
-from rq.job import Job
-from tests.apps import jobs
-execute = Job._execute
-Job._execute = lambda self: (jobs.note("taken"), jobs._wait_for("call"), execute(self))[-1]
+HEARS_NO_FIRST_ACCEPTANCE = """
+from billiard.pool import ApplyResult
+accept = ApplyResult._ack
+ApplyResult._ack = lambda *args: setattr(ApplyResult, "_ack", accept)
 """
 SUBSCRIBES_SLOWLY = """
 import sys, time
@@ -62,8 +61,7 @@ def test_a_result_produced_during_an_outage_is_stored_afterwards(rig):
 
 def test_a_job_that_a_stock_rq_worker_calls_during_an_outage_runs_afterwards(make_rig):
     rig = make_rig("rq-stock")
-    (rig.folder / "waiting.py").write_text(WAITS_BEFORE_THE_CALL)
-    worker = rig.start_worker_importing("waiting")
+    worker = rig.start_worker_importing("tests.apps.held_calls")
     job_id = rig.submit(jobs.echo, 7)
     rig.noted("taken")
 
@@ -73,6 +71,49 @@ def test_a_job_that_a_stock_rq_worker_calls_during_an_outage_runs_afterwards(mak
     rig.server.start()
 
     assert rig.result(job_id) == 7
+
+
+@pytest.mark.core
+def test_a_celery_worker_that_holds_a_message_outlives_its_connection(celery_rig):
+    rig = celery_rig
+    with Proxy(rig.server.port) as proxy:
+        url = f"redis://127.0.0.1:{proxy.port}/0"
+        worker = rig.start_worker(concurrency=3, settings={"broker_url": url, "task_acks_late": True})
+        held = rig.submit(jobs.hold, task="plain")
+        rig.noted("started")
+
+        proxy.drop()
+        worker.logged("Cannot connect")
+        proxy.resume()
+
+        assert rig.result(rig.submit(jobs.echo, "meanwhile")) == "meanwhile"
+        rig.release()
+        assert rig.result(held) == "released"  # and it is acknowledged on the channel that was lost
+        assert rig.result(rig.submit(jobs.echo, "next")) == "next"
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("is_accepted", [True, False], ids=["running", "not yet known to run"])
+def test_no_job_waits_behind_a_long_one_after_a_celery_worker_has_reconnected(celery_rig, is_accepted):
+    rig = celery_rig
+    (rig.folder / "deaf.py").write_text("" if is_accepted else HEARS_NO_FIRST_ACCEPTANCE)
+    with Proxy(rig.server.port) as proxy:
+        url = f"redis://127.0.0.1:{proxy.port}/0"
+        worker = rig.start_worker(concurrency=2, settings={"broker_url": url}, TEST_PRELOAD="deaf")
+        long_one = rig.submit(jobs.hold)
+        rig.noted("started")
+
+        for outages in (1, 2):
+            proxy.drop()
+            until(lambda: worker.log.count("Connection to broker lost") >= outages)  # noqa: B023
+            proxy.resume()
+            assert [rig.result(rig.submit(jobs.echo, number)) for number in range(3)] == [0, 1, 2]
+
+        rig.submit(jobs.hold)
+        rig.noted("started", 8)
+        last = rig.submit(jobs.echo, "for another worker")
+        rig.start_worker(settings={"broker_url": url})
+        assert (rig.result(last), rig.client.get(long_one).state) == ("for another worker", "running")
 
 
 def test_limits_hold_during_an_outage(full_rig):

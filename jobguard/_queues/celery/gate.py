@@ -244,11 +244,9 @@ class Gate:
         """The worker is shutting down, or has lost the broker. Either way it drops what hasn't started."""
         self._closed = True
         for claim in list(self._claims.held.values()):
-            if claim.accepted:  # Celery can lose a pool's result as it reconnects
-                claim.free_when_ended()
-            else:
+            if not claim.accepted:  # it may have started all the same, and then it keeps its slot
                 claim.hand_back()
-                claim.free()
+            claim.free_when_ended()  # Celery can lose a pool's result as it reconnects
         try:
             # A read that is still waiting would take the first parked job that is sent back, and nobody would see it.
             if self._consumer.connection is not None and SHUTDOWN.level == SHUTDOWN.WARM and self._broker.is_reading:

@@ -103,7 +103,9 @@ _WITH_CONSUMER = (
     Relied(CELERY, instances_of("celery.worker.consumer.tasks:Tasks"), ("qos", "task_consumer")),
     Relied(CELERY, instances_of("celery.worker.autoscale:Autoscaler"), ("max_concurrency",)),
     Relied(CELERY, instances_of("celery.concurrency.base:BasePool"), ("options",)),
-    Relied(CELERY, "celery.concurrency.base:BasePool", ("num_processes", "did_start_ok")),
+    Relied(CELERY, "celery.concurrency.base:BasePool", ("num_processes", "did_start_ok", "flush", "_pool")),
+    Relied(CELERY, instances_of("celery.concurrency.asynpool:AsynPool"), ("_busy_workers", "_fileno_to_inq", "_cache")),
+    Relied(BILLIARD, "billiard.pool:ApplyResult", ("_write_to", "_scheduled_for")),
     Relied(
         CELERY,
         "celery.worker.request:Request",
@@ -127,7 +129,7 @@ _WITH_CONSUMER = (
         (
             *("_brpop_start", "_brpop_read", "_in_poll", "client", "conn_or_acquire", "qos", "Message"),
             *("ack_emulation", "unacked_key", "unacked_index_key", "visibility_timeout", "global_keyprefix"),
-            *("active_queues", "queue_order_strategy", "pool", "_size"),
+            *("active_queues", "queue_order_strategy", "pool", "_get_pool", "_size"),
         ),
     ),
     Relied(REDIS_PY, "redis:Redis", ("parse_response",)),
@@ -200,6 +202,27 @@ def slots(consumer: Consumer) -> int:
     """How many tasks the pool can run at once, when it has grown as far as it may."""
     scaler = getattr(consumer.controller, "autoscaler", None)
     return int((scaler.max_concurrency if scaler else consumer.pool.num_processes) or 1)
+
+
+def remember_busy_processes(consumer: Consumer) -> None:
+    """Keep the prefork pool from sending a task to a process that still has one, where it might wait for days.
+
+    The pool is flushed as the worker reconnects. Celery 5.3 then takes every process for idle, and 5.7 those that have
+    yet to say that they have begun. A process's answer, or its death, still marks it as idle.
+    """
+    from celery.concurrency.asynpool import AsynPool
+
+    if not isinstance(pool := consumer.pool._pool, AsynPool):
+        return
+    flush = consumer.pool.flush
+
+    def flush_remembering() -> None:
+        unsent = [job._scheduled_for for job in pool._cache.values() if job._write_to is None]
+        busy = [process for fd, process in pool._fileno_to_inq.items() if fd in pool._busy_workers]
+        flush()
+        pool._busy_workers.update(one.inqW_fd for one in busy if one not in unsent and one._is_alive())
+
+    consumer.pool.flush = flush_remembering
 
 
 def most_processes(worker: Worker) -> int:
@@ -565,6 +588,14 @@ class RedisChannel:
         """Start a message's visibility timeout again. False if it is no longer noted."""
         with self._channel.conn_or_acquire() as client:
             return bool(client.zadd(self._channel.unacked_index_key, {tag: time.time()}, xx=True, ch=True))
+
+    def keep_pool(self) -> None:
+        """Let it acknowledge and restore its messages even after Celery has given its connection up for lost.
+
+        By then kombu has dropped the pool and forgotten where Redis is, and the AttributeError would end the worker.
+        """
+        pool, make = self.pool, self._channel._get_pool
+        self._channel._get_pool = lambda asynchronous=False: make(asynchronous=True) if asynchronous else pool
 
     def restore_to_front(self, tag: str) -> None:
         self._channel.qos.restore_by_tag(tag)

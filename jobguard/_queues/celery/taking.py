@@ -88,6 +88,7 @@ def take_safely(tasks: TaskConsumer) -> None:
     while _wakers:  # Celery abandons a connection that it has lost, and doesn't always close its channels
         _wakers.pop().stop()
     if (channel := RedisChannel(tasks.channel)).notes_messages:
+        channel.keep_pool()
         _wakers.append(waking.Waker(channel.other_client()))
         _Taking(tasks, _wakers[-1])
 
