@@ -6,6 +6,7 @@ import socket
 import sys
 import time
 
+import psutil
 import pytest
 import redis
 
@@ -28,6 +29,17 @@ HEARS_NO_FIRST_ACCEPTANCE = """
 from billiard.pool import ApplyResult
 accept = ApplyResult._ack
 ApplyResult._ack = lambda *args: setattr(ApplyResult, "_ack", accept)
+"""
+REFUSES_FIRST_ACKNOWLEDGEMENT = """
+import redis
+from kombu.message import Message
+from tests.apps.jobs import note
+ack = Message.ack
+def refuse(self):
+    Message.ack = ack
+    note("refused")
+    raise redis.ResponseError("MISCONF")
+Message.ack = refuse
 """
 SUBSCRIBES_SLOWLY = """
 import sys, time
@@ -112,8 +124,41 @@ def test_no_job_waits_behind_a_long_one_after_a_celery_worker_has_reconnected(ce
         rig.submit(jobs.hold)
         rig.noted("started", 8)
         last = rig.submit(jobs.echo, "for another worker")
-        rig.start_worker(settings={"broker_url": url})
+        another = rig.start_worker(settings={"broker_url": url})
         assert (rig.result(last), rig.client.get(long_one).state) == ("for another worker", "running")
+
+        another.signal(signal.SIGTERM)
+        another.wait()
+        rig.client.cancel(long_one)
+        assert rig.result(rig.submit(jobs.echo, "in its slot")) == "in its slot"
+
+
+@pytest.mark.core
+def test_nor_is_the_process_of_a_job_taken_for_idle_as_the_pool_shrinks(celery_rig):
+    rig = celery_rig
+    with Proxy(rig.server.port) as proxy:
+        settings = {"broker_url": f"redis://127.0.0.1:{proxy.port}/0"}
+        worker = rig.start_worker("--autoscale=3,0", settings=settings, AUTOSCALE_KEEPALIVE="0.2")
+        job_ids = [rig.submit(jobs.hold) for _ in range(2)]
+        rig.noted("started", 2)
+
+        proxy.drop()
+        worker.logged("Connection to broker lost")
+        proxy.resume()
+
+        assert rig.result(rig.submit(jobs.echo, "third")) == "third"
+        until(lambda: len(psutil.Process(worker.pid).children()) <= 2, "the pool to shrink")
+        rig.release()
+        assert [rig.wait(job_id).state for job_id in job_ids] == ["succeeded"] * 2
+
+
+def test_a_job_whose_message_cannot_be_acknowledged_leaves_its_slot(celery_rig):
+    rig = celery_rig
+    (rig.folder / "refusing.py").write_text(REFUSES_FIRST_ACKNOWLEDGEMENT)
+    rig.start_worker(TEST_PRELOAD="refusing")
+
+    assert rig.result(rig.submit(jobs.count, "once", delay=1)) == "once"
+    assert (rig.lines("refused"), rig.lines("ran")) == ([None], ["once"])
 
 
 def test_limits_hold_during_an_outage(full_rig):

@@ -157,7 +157,7 @@ class GuardStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._timer = consumer.timer.call_repeatedly(_QUIET_TURN, self._on_timer)
         if not self._started:
             self._started = True
-            internals.remember_busy_processes(consumer)
+            internals.remember_running_tasks(consumer)
             self._claims.start()
             self._claims.placer.start()
             self._aliasing.start()

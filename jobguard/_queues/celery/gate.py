@@ -208,7 +208,12 @@ class Gate:
             self._make_way(countdowns_too=True)
         # The claim came first, so a death before this line leaves two copies and never none. The store drops one.
         # Before a pause, this would have RabbitMQ send another message, which would go back out of turn.
-        message.ack()
+        try:
+            message.ack()
+        except Exception:  # in a timer, Celery only logs some of these, and doesn't reconnect
+            claim.hand_back()
+            claim.free()
+            raise
         body, _, _, callbacks = held.arguments
         if not self._dispatch(held, body, _nothing, _nothing, callbacks):
             claim.abandon(Ending(State.FAILED, "not-started", "Celery could not read the job's message."), written=True)
@@ -244,9 +249,9 @@ class Gate:
         """The worker is shutting down, or has lost the broker. Either way it drops what hasn't started."""
         self._closed = True
         for claim in list(self._claims.held.values()):
-            if not claim.accepted:  # it may have started all the same, and then it keeps its slot
+            if not claim.accepted:
                 claim.hand_back()
-            claim.free_when_ended()  # Celery can lose a pool's result as it reconnects
+                claim.free_when_ended()  # it may have started all the same, and then it keeps its slot
         try:
             # A read that is still waiting would take the first parked job that is sent back, and nobody would see it.
             if self._consumer.connection is not None and SHUTDOWN.level == SHUTDOWN.WARM and self._broker.is_reading:

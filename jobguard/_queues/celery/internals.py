@@ -92,7 +92,7 @@ _BEFORE_POOL = (
 # An owner that is a function is given the worker's `Consumer`, which has not connected yet.
 _WITH_CONSUMER = (
     Relied(CELERY, lambda consumer: consumer, ("on_unknown_task", "connection_errors", "conninfo", "hub")),
-    Relied(CELERY, lambda consumer: consumer, ("on_task_message",)),
+    Relied(CELERY, lambda consumer: consumer, ("on_task_message", "on_close")),
     Relied(CELERY, "celery.worker.request:Request", ("_already_revoked", "time_limits", "on_success", "on_timeout")),
     Relied(
         CELERY,
@@ -103,16 +103,21 @@ _WITH_CONSUMER = (
     Relied(CELERY, instances_of("celery.worker.consumer.tasks:Tasks"), ("qos", "task_consumer")),
     Relied(CELERY, instances_of("celery.worker.autoscale:Autoscaler"), ("max_concurrency",)),
     Relied(CELERY, instances_of("celery.concurrency.base:BasePool"), ("options",)),
-    Relied(CELERY, "celery.concurrency.base:BasePool", ("num_processes", "did_start_ok", "flush", "_pool")),
-    Relied(CELERY, instances_of("celery.concurrency.asynpool:AsynPool"), ("_busy_workers", "_fileno_to_inq", "_cache")),
-    Relied(BILLIARD, "billiard.pool:ApplyResult", ("_write_to", "_scheduled_for")),
+    Relied(CELERY, "celery.concurrency.base:BasePool", ("num_processes", "did_start_ok", "_pool")),
+    Relied(CELERY, instances_of("celery.concurrency.asynpool:AsynPool"), ("_busy_workers", "_cache")),
+    Relied(BILLIARD, instances_of("billiard.pool:ApplyResult"), ("_job", "correlation_id")),
+    Relied(BILLIARD, "billiard.pool:ApplyResult", ("_write_to",)),
     Relied(
         CELERY,
         "celery.worker.request:Request",
         ("_announce_revoked", "on_accepted", "on_failure", "terminate", "request_dict"),
     ),
     Relied(CELERY, "celery.worker.control:Panel.data", ("revoke",)),
-    Relied(CELERY, "celery.worker.state", ("task_ready", "reserved_requests", "revoked")),
+    Relied(
+        CELERY,
+        "celery.worker.state",
+        ("task_ready", "task_reserved", "reserved_requests", "active_requests", "revoked"),
+    ),
     Relied(CELERY, "celery.worker.strategy", ("hybrid_to_proto2", "proto1_to_proto2")),
     Relied(CELERY, "celery._state", ("get_current_app",)),
     Relied(CELERY, "celery:Celery", ("backend_cls", "task_cls")),
@@ -122,7 +127,7 @@ _WITH_CONSUMER = (
     Relied(KOMBU, instances_of("kombu:Consumer"), ("_active_tags",)),
     Relied(KOMBU, "kombu.transport.virtual:QoS", ("ack", "append")),
     Relied(KOMBU, "kombu.transport.redis:QoS", ("restore_by_tag",)),
-    Relied(KOMBU, instances_of("kombu.transport.redis:Channel"), ("handlers",)),
+    Relied(KOMBU, instances_of("kombu.transport.redis:Channel"), ("handlers", "exchange_types")),
     Relied(
         KOMBU,
         "kombu.transport.redis:Channel",
@@ -204,25 +209,32 @@ def slots(consumer: Consumer) -> int:
     return int((scaler.max_concurrency if scaler else consumer.pool.num_processes) or 1)
 
 
-def remember_busy_processes(consumer: Consumer) -> None:
-    """Keep the prefork pool from sending a task to a process that still has one, where it might wait for days.
+def remember_running_tasks(consumer: Consumer) -> None:
+    """As the worker reconnects, Celery 5.3 forgets the pool's tasks, and 5.7 those that it has not heard begin.
 
-    The pool is flushed as the worker reconnects. Celery 5.3 then takes every process for idle, and 5.7 those that have
-    yet to say that they have begun. A process's answer, or its death, still marks it as idle.
+    Their processes would pass for idle. A new task could wait days behind one, the autoscaler could kill it, and
+    nobody would hear how its task ended.
     """
-    from celery.concurrency.asynpool import AsynPool
+    from celery.worker import state
 
-    if not isinstance(pool := consumer.pool._pool, AsynPool):
-        return
-    flush = consumer.pool.flush
+    forget = consumer.on_close
 
-    def flush_remembering() -> None:
-        unsent = [job._scheduled_for for job in pool._cache.values() if job._write_to is None]
-        busy = [process for fd, process in pool._fileno_to_inq.items() if fd in pool._busy_workers]
-        flush()
-        pool._busy_workers.update(one.inqW_fd for one in busy if one not in unsent and one._is_alive())
+    def on_close() -> None:
+        pool, reserved = consumer.pool._pool, list(state.reserved_requests)
+        sent = [job for job in pool._cache.values() if job._write_to] if hasattr(pool, "_busy_workers") else []
+        forget()
+        running = [job for job in sent if not job.ready() and job._write_to._is_alive()]
+        for job in running:
+            pool._cache[job._job] = job
+            pool._busy_workers.add(job._write_to.inqW_fd)
+        ids = {job.correlation_id for job in running}
+        for request in reserved:
+            if request.id in ids or request in state.active_requests:
+                state.task_reserved(request)
+                if request.id not in ids and request not in state.active_requests:  # its thread has just ended
+                    unreserve(request)
 
-    consumer.pool.flush = flush_remembering
+    consumer.on_close = on_close
 
 
 def most_processes(worker: Worker) -> int:
@@ -590,12 +602,20 @@ class RedisChannel:
             return bool(client.zadd(self._channel.unacked_index_key, {tag: time.time()}, xx=True, ch=True))
 
     def keep_pool(self) -> None:
-        """Let it acknowledge and restore its messages even after Celery has given its connection up for lost.
+        """Let it close, and acknowledge its messages, even after Celery has given its connection up for lost.
 
         By then kombu has dropped the pool and forgotten where Redis is, and the AttributeError would end the worker.
         """
-        pool, make = self.pool, self._channel._get_pool
-        self._channel._get_pool = lambda asynchronous=False: make(asynchronous=True) if asynchronous else pool
+        channel, pool = self._channel, self.pool
+        make, restore = channel._get_pool, channel.qos.restore_by_tag
+
+        def restore_until_closed(*args: object, **kwargs: object) -> None:
+            # Closing has restored the message, or left it to its timeout. With no exchanges, kombu could drop it.
+            if channel.exchange_types is not None:
+                restore(*args, **kwargs)
+
+        channel._get_pool = lambda asynchronous=False: make(asynchronous=True) if asynchronous else pool
+        channel.qos.restore_by_tag = restore_until_closed
 
     def restore_to_front(self, tag: str) -> None:
         self._channel.qos.restore_by_tag(tag)

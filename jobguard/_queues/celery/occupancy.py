@@ -32,7 +32,7 @@ class Occupancy:
     @property
     def free(self) -> int:
         """The slots that no task of either kind fills. It is negative while plain tasks queue in the pool."""
-        # Celery forgets its running tasks as it reconnects, and a claim outlasts that.
+        # A claim can outlast Celery's own count, as when the pool's process has died and its job hasn't yet.
         return internals.slots(self._consumer) - max(internals.reserved_count(), len(self._claims.held))
 
     def note_plain_task(self, now: float) -> None:
