@@ -176,7 +176,8 @@ def _check_job(events, record, in_queue, world):
     for attempt in attempts:
         if not _is_explained(attempt, submit, events, world):
             yield "wrong cause", f"a {submit['kind']} job: {attempt['state']}: {attempt['message']}"
-    if state != (attempts[-1]["state"] if attempts else None) and not (state == "killed-by-user" and events["ask"]):
+    is_cancelled = state == "killed-by-user" and events["ask"]
+    if state != (attempts[-1]["state"] if attempts else None) and not (is_cancelled or _lost_its_pool(record, world)):
         yield "wrong cause", f"{state}: {record['message']}"
 
     verdict, result = in_queue
@@ -184,6 +185,15 @@ def _check_job(events, record, in_queue, world):
         yield "disagreement with the queue", f"{state}, and the queue says {verdict} ({result!r})"
     if bool(events["hook"]) != submit["has_hook"] or any(hook["state"] != state for hook in events["hook"]):
         yield "missed hook", [hook["state"] for hook in events["hook"]]
+
+
+def _lost_its_pool(record, world):
+    """Whether Celery's pool process was killed as it was given the job, which ends that with no attempt."""
+    if record["state"] != "aborted" or "before it could start the job" not in record["message"]:
+        return False
+    ended = timeline.moment(record["ended_at"])
+    kills = [fault for fault in world["fault"] if fault["name"] == "kill_runner"]
+    return any(timeline.overlaps(kill, ended - timeline.RECOVERY, ended) for kill in kills)
 
 
 def _is_requeued(attempt, submit):
