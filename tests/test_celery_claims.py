@@ -71,6 +71,18 @@ def test_a_worker_claims_again_after_an_outage_even_if_its_release_is_rejected(c
     assert rig.result(job_id) == 7
 
 
+def test_a_cancelled_job_whose_claim_gets_no_answer_is_settled_without_waiting_for_that_lease(celery_rig):
+    rig = celery_rig
+    job_id = rig.submit(jobs.echo)
+    rig.client.cancel(job_id)
+    store = store_for(rig.server.url)
+    store.borrow([store.read(job_id).scope], 600)  # so that the claim comes before any settler
+
+    rig.start_worker(TEST_PRELOAD=FAULTY, TEST_STORE_FAULTS="claim=unanswered-once", JOBGUARD_LOST_AFTER="1h")
+
+    assert (rig.noted("on_end")["state"], rig.settled(job_id)) == ("killed-by-user", "stopped")
+
+
 def test_a_slot_comes_free_even_if_the_record_of_its_lost_job_cannot_be_read(celery_rig):
     rig, store = celery_rig, store_for(celery_rig.server.url)
     pool = rig.frozen_pool(rig.start_worker())

@@ -18,6 +18,8 @@ def _failing(name, fault):
         if fault.endswith("-once") and os.path.exists(f"{name}.notes"):
             return stock(*args, **kwargs)
         jobs.note(name)
+        if fault.startswith("unanswered"):
+            stock(*args, **kwargs)
         raise (StoreRejected if fault.startswith("rejected") else StoreUnavailable)(f"The {name} has failed.")
 
     return method

@@ -321,7 +321,7 @@ class Claims:
         except StoreUnavailable as error:
             log.debug("Task %s[%s] waits, since it could not be claimed: %s", task.name, lease.mention, error)
             # The claim may have got through and only its answer been lost. Nobody would renew that lease.
-            self._await_redis(lambda: lease.release(only_unstarted=True))
+            self._await_redis(lease.release)
             return NotClaimed.TRY_LATER
         if answer == Admission.GO:
             return lease
