@@ -41,6 +41,17 @@ def refuse(self):
     raise redis.ResponseError("MISCONF")
 Message.ack = refuse
 """
+HALTS_IN_A_LONG_RESULT = """
+from billiard.connection import Connection
+from tests.apps import jobs
+send = Connection._send
+def halting(self, data):
+    send(self, data)
+    if len(data) == 4:  # its length goes alone
+        jobs.note("half")
+        jobs._wait_for("rest")
+Connection._send = halting
+"""
 SUBSCRIBES_SLOWLY = """
 import sys, time
 from jobguard._store import heartbeat as heartbeat
@@ -150,6 +161,25 @@ def test_nor_is_the_process_of_a_job_taken_for_idle_as_the_pool_shrinks(celery_r
         until(lambda: len(psutil.Process(worker.pid).children()) <= 2, "the pool to shrink")
         rig.release()
         assert [rig.wait(job_id).state for job_id in job_ids] == ["succeeded"] * 2
+
+
+@pytest.mark.core
+def test_nor_is_a_slot_lost_with_a_result_that_was_half_read(celery_rig):
+    rig = celery_rig
+    (rig.folder / "halting.py").write_text(HALTS_IN_A_LONG_RESULT)
+    with Proxy(rig.server.port) as proxy:
+        settings = {"broker_url": f"redis://127.0.0.1:{proxy.port}/0"}
+        worker = rig.start_worker(settings=settings, TEST_PRELOAD="halting")
+        rig.submit(jobs.fail, "long " * 5000)
+        rig.noted("half")
+        until(lambda: rig.app.control.inspect([worker.name], timeout=2).ping(), "the worker's loop to read that half")
+
+        proxy.drop()
+        worker.logged("Connection to broker lost")
+        proxy.resume()
+        rig.release("rest")
+
+        assert rig.result(rig.submit(jobs.echo, "next")) == "next"
 
 
 def test_a_job_whose_message_cannot_be_acknowledged_leaves_its_slot(celery_rig):

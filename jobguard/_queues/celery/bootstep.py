@@ -25,6 +25,7 @@ from jobguard._queues.celery.attempt import SHUTDOWN
 from jobguard._queues.celery.claims import Claims
 from jobguard._queues.celery.gate import Gate
 from jobguard._queues.celery.realms import settled_by
+from jobguard._queues.celery.reconnecting import Reconnecting
 from jobguard._queues.celery.settling import CelerySettling
 from jobguard._store import fitness
 
@@ -157,7 +158,7 @@ class GuardStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._timer = consumer.timer.call_repeatedly(_QUIET_TURN, self._on_timer)
         if not self._started:
             self._started = True
-            internals.remember_running_tasks(consumer)
+            self._reconnecting = Reconnecting(consumer)
             self._claims.start()
             self._claims.placer.start()
             self._aliasing.start()
@@ -165,6 +166,7 @@ class GuardStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def register_with_event_loop(self, consumer: Any, hub: Any) -> None:
         hub.add_reader(self._wakeup, self._on_wakeup)
+        self._reconnecting.read_on()
 
     def _wake(self) -> None:
         """Have the gate take a turn in the worker's loop. Any thread may call this."""

@@ -46,6 +46,8 @@ TaskConsumer: TypeAlias = Any
 """The `kombu.Consumer` of the task queues."""
 Worker: TypeAlias = Any
 """A `celery.worker.WorkController`."""
+PoolJob: TypeAlias = Any
+"""A `billiard.pool.ApplyResult`: a task as the prefork pool sees it."""
 Backend: TypeAlias = Any
 Traced: TypeAlias = Any
 """What a tracer returns: the result or an `ExceptionInfo`, whether it failed, the run time, and the result's text."""
@@ -104,7 +106,9 @@ _WITH_CONSUMER = (
     Relied(CELERY, instances_of("celery.worker.autoscale:Autoscaler"), ("max_concurrency",)),
     Relied(CELERY, instances_of("celery.concurrency.base:BasePool"), ("options",)),
     Relied(CELERY, "celery.concurrency.base:BasePool", ("num_processes", "did_start_ok", "_pool")),
-    Relied(CELERY, instances_of("celery.concurrency.asynpool:AsynPool"), ("_busy_workers", "_cache")),
+    Relied(
+        CELERY, instances_of("celery.concurrency.asynpool:AsynPool"), ("_busy_workers", "_cache", "_fileno_to_outq")
+    ),
     Relied(BILLIARD, instances_of("billiard.pool:ApplyResult"), ("_job", "correlation_id")),
     Relied(BILLIARD, "billiard.pool:ApplyResult", ("_write_to",)),
     Relied(
@@ -209,32 +213,25 @@ def slots(consumer: Consumer) -> int:
     return int((scaler.max_concurrency if scaler else consumer.pool.num_processes) or 1)
 
 
-def remember_running_tasks(consumer: Consumer) -> None:
-    """As the worker reconnects, Celery 5.3 forgets the pool's tasks, and 5.7 those that it has not heard begin.
+class PreforkPool:
+    """Its account, in the worker's main process, of what its processes have been sent. Any other pool has none."""
 
-    Their processes would pass for idle. A new task could wait days behind one, the autoscaler could kill it, and
-    nobody would hear how its task ended.
-    """
-    from celery.worker import state
+    def __init__(self, consumer: Consumer) -> None:
+        self._pool: Any = consumer.pool._pool if hasattr(consumer.pool._pool, "_busy_workers") else None
 
-    forget = consumer.on_close
+    def sent(self) -> list[PoolJob]:
+        return [job for job in self._pool._cache.values() if job._write_to] if self._pool else []
 
-    def on_close() -> None:
-        pool, reserved = consumer.pool._pool, list(state.reserved_requests)
-        sent = [job for job in pool._cache.values() if job._write_to] if hasattr(pool, "_busy_workers") else []
-        forget()
-        running = [job for job in sent if not job.ready() and job._write_to._is_alive()]
+    def take_back(self, jobs: list[PoolJob]) -> set[str]:
+        """Put those that still run on the account again, and return their tasks' ids."""
+        running = [job for job in jobs if not job.ready() and job._write_to._is_alive()]
         for job in running:
-            pool._cache[job._job] = job
-            pool._busy_workers.add(job._write_to.inqW_fd)
-        ids = {job.correlation_id for job in running}
-        for request in reserved:
-            if request.id in ids or request in state.active_requests:
-                state.task_reserved(request)
-                if request.id not in ids and request not in state.active_requests:  # its thread has just ended
-                    unreserve(request)
+            self._pool._cache[job._job] = job
+            self._pool._busy_workers.add(job._write_to.inqW_fd)
+        return {job.correlation_id for job in running}
 
-    consumer.on_close = on_close
+    def processes_by_result_pipe(self) -> dict[int, object]:
+        return dict(self._pool._fileno_to_outq) if self._pool else {}
 
 
 def most_processes(worker: Worker) -> int:
@@ -282,6 +279,25 @@ def widen_prefetch(consumer: Consumer) -> None:
 
 def narrow_prefetch(consumer: Consumer) -> None:
     consumer.qos.decrement_eventually()
+
+
+def reserved() -> list[Request]:
+    from celery.worker import state
+
+    return list(state.reserved_requests)
+
+
+def reserve(request: Request) -> None:
+    from celery.worker import state
+
+    state.task_reserved(request)
+
+
+def has_begun(request: Request) -> bool:
+    """Until it has ended."""
+    from celery.worker import state
+
+    return request in state.active_requests
 
 
 def unreserve(request: Request) -> None:
