@@ -67,4 +67,4 @@ class SentinelGroup(Server):
 
     def _master_port(self) -> int:
         with connect(self._sentinel_url) as sentinel:
-            return int(sentinel.sentinel_master(self.master_name)["port"])
+            return int(sentinel.sentinel_masters()[self.master_name]["port"])  # redis-py 6.4 breaks the singular

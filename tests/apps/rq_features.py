@@ -1,5 +1,6 @@
 """Jobs and workers for the less usual features of RQ. With TEST_HOLD_IMPORT, importing it waits for the test."""
 
+import inspect
 import os
 import pickle
 
@@ -90,7 +91,9 @@ class Older(rq.Worker):
     def handle_job_retry(self, job, queue, retry, **kwargs):
         if (job.number_of_retries or 0) < retry.max:
             return super().handle_job_retry(job=job, queue=queue, retry=rq.Retry(retry.max), **kwargs)
-        return self.handle_job_failure(job, queue=queue, exc_string="out of retries", **kwargs)
+        known = inspect.signature(rq.Worker.handle_job_failure).parameters
+        passed_on = {name: value for name, value in kwargs.items() if name in known}
+        return self.handle_job_failure(job, queue=queue, exc_string="out of retries", **passed_on)
 
 
 for base in (Timed, Noting, Handling, Older):
