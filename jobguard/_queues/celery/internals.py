@@ -48,6 +48,7 @@ Worker: TypeAlias = Any
 """A `celery.worker.WorkController`."""
 PoolJob: TypeAlias = Any
 """A `billiard.pool.ApplyResult`: a task as the prefork pool sees it."""
+PoolProcess: TypeAlias = Any
 Backend: TypeAlias = Any
 Traced: TypeAlias = Any
 """What a tracer returns: the result or an `ExceptionInfo`, whether it failed, the run time, and the result's text."""
@@ -107,8 +108,11 @@ _WITH_CONSUMER = (
     Relied(CELERY, instances_of("celery.concurrency.base:BasePool"), ("options",)),
     Relied(CELERY, "celery.concurrency.base:BasePool", ("num_processes", "did_start_ok", "_pool")),
     Relied(
-        CELERY, instances_of("celery.concurrency.asynpool:AsynPool"), ("_busy_workers", "_cache", "_fileno_to_outq")
+        CELERY,
+        instances_of("celery.concurrency.asynpool:AsynPool"),
+        ("_busy_workers", "_cache", "_fileno_to_outq", "outbound_buffer", "inqW_fd"),
     ),
+    Relied(BILLIARD, "billiard.process:BaseProcess", ("_is_alive",)),
     Relied(BILLIARD, instances_of("billiard.pool:ApplyResult"), ("_job", "correlation_id")),
     Relied(BILLIARD, "billiard.pool:ApplyResult", ("_write_to",)),
     Relied(
@@ -219,18 +223,24 @@ class PreforkPool:
     def __init__(self, consumer: Consumer) -> None:
         self._pool: Any = consumer.pool._pool if hasattr(consumer.pool._pool, "_busy_workers") else None
 
-    def sent(self) -> list[PoolJob]:
-        return [job for job in self._pool._cache.values() if job._write_to] if self._pool else []
+    def sent(self) -> list[tuple[PoolJob, PoolProcess]]:
+        """One whose process has gone without taking it waits to be sent again, though it names the replacement."""
+        jobs = self._pool._cache.values() if self._pool else ()
+        return [(job, job._write_to) for job in jobs if job._write_to and job not in self._pool.outbound_buffer]
 
-    def take_back(self, jobs: list[PoolJob]) -> set[str]:
-        """Put those that still run on the account again, and return their tasks' ids."""
-        running = [job for job in jobs if not job.ready() and job._write_to._is_alive()]
-        for job in running:
-            self._pool._cache[job._job] = job
-            self._pool._busy_workers.add(job._write_to.inqW_fd)
-        return {job.correlation_id for job in running}
+    def take_back(self, sent: list[tuple[PoolJob, PoolProcess]]) -> set[str]:
+        """Put on the account again those whose end, or whose process's death, is still to be heard of. Returns ids."""
+        ids = set()
+        for job, process in sent:
+            is_alive = process._is_alive()
+            if not job.ready() and (is_alive or job.accepted()):
+                self._pool._cache[job._job] = job
+                ids.add(job.correlation_id)
+                if is_alive:
+                    self._pool._busy_workers.add(process.inqW_fd)
+        return ids
 
-    def processes_by_result_pipe(self) -> dict[int, object]:
+    def processes_by_result_pipe(self) -> dict[int, PoolProcess]:
         return dict(self._pool._fileno_to_outq) if self._pool else {}
 
 

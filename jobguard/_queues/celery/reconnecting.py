@@ -27,6 +27,7 @@ class Reconnecting:
             self._stock_reset, self._hub.reset = self._hub.reset, self._reset_loop
 
     def _on_close(self) -> None:
+        self._note_half_read()  # Celery doesn't reset the loop if the connection is lost before that has begun
         reserved, sent = internals.reserved(), self._pool.sent()
         self._stock_close()
         running = self._pool.take_back(sent)
@@ -37,11 +38,14 @@ class Reconnecting:
                     internals.unreserve(request)
 
     def _reset_loop(self) -> None:
+        self._note_half_read()
+        self._stock_reset()
+
+    def _note_half_read(self) -> None:
         for pipe, process in self._pool.processes_by_result_pipe().items():
             reader, _ = self._hub.readers.get(pipe) or (None, ())
             if inspect.isgenerator(reader):
                 self._half_read.append((pipe, process, reader))
-        self._stock_reset()
 
     def read_on(self) -> None:
         """The pool has just joined the loop again, and would take the rest of a result for the start of one."""
