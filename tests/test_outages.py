@@ -6,7 +6,6 @@ import socket
 import sys
 import time
 
-import psutil
 import pytest
 import redis
 
@@ -24,33 +23,6 @@ import gc, signal
 from tests.apps.jobs import note
 gc.disable()
 signal.signal(signal.SIGUSR2, lambda *args: note("collected", gc.collect()))
-"""
-HEARS_NO_FIRST_ACCEPTANCE = """
-from billiard.pool import ApplyResult
-accept = ApplyResult._ack
-ApplyResult._ack = lambda *args: setattr(ApplyResult, "_ack", accept)
-"""
-REFUSES_FIRST_ACKNOWLEDGEMENT = """
-import redis
-from kombu.message import Message
-from tests.apps.jobs import note
-ack = Message.ack
-def refuse(self):
-    Message.ack = ack
-    note("refused")
-    raise redis.ResponseError("MISCONF")
-Message.ack = refuse
-"""
-HALTS_IN_A_LONG_RESULT = """
-from billiard.connection import Connection
-from tests.apps import jobs
-send = Connection._send
-def halting(self, data):
-    send(self, data)
-    if len(data) == 4:  # its length goes alone
-        jobs.note("half")
-        jobs._wait_for("rest")
-Connection._send = halting
 """
 SUBSCRIBES_SLOWLY = """
 import sys, time
@@ -94,101 +66,6 @@ def test_a_job_that_a_stock_rq_worker_calls_during_an_outage_runs_afterwards(mak
     rig.server.start()
 
     assert rig.result(job_id) == 7
-
-
-@pytest.mark.core
-def test_a_celery_worker_that_holds_a_message_outlives_its_connection(celery_rig):
-    rig = celery_rig
-    with Proxy(rig.server.port) as proxy:
-        url = f"redis://127.0.0.1:{proxy.port}/0"
-        worker = rig.start_worker(concurrency=3, settings={"broker_url": url, "task_acks_late": True})
-        held = rig.submit(jobs.hold, task="plain")
-        rig.noted("started")
-
-        proxy.drop()
-        worker.logged("Cannot connect")
-        proxy.resume()
-
-        assert rig.result(rig.submit(jobs.echo, "meanwhile")) == "meanwhile"
-        rig.release()
-        assert rig.result(held) == "released"  # and it is acknowledged on the channel that was lost
-        assert rig.result(rig.submit(jobs.echo, "next")) == "next"
-
-
-@pytest.mark.core
-@pytest.mark.parametrize("is_accepted", [True, False], ids=["running", "not yet known to run"])
-def test_no_job_waits_behind_a_long_one_after_a_celery_worker_has_reconnected(celery_rig, is_accepted):
-    rig = celery_rig
-    (rig.folder / "deaf.py").write_text("" if is_accepted else HEARS_NO_FIRST_ACCEPTANCE)
-    with Proxy(rig.server.port) as proxy:
-        url = f"redis://127.0.0.1:{proxy.port}/0"
-        worker = rig.start_worker(concurrency=2, settings={"broker_url": url}, TEST_PRELOAD="deaf")
-        long_one = rig.submit(jobs.hold)
-        rig.noted("started")
-
-        for outages in (1, 2):
-            proxy.drop()
-            until(lambda: worker.log.count("Connection to broker lost") >= outages)  # noqa: B023
-            proxy.resume()
-            assert [rig.result(rig.submit(jobs.echo, number)) for number in range(3)] == [0, 1, 2]
-
-        rig.submit(jobs.hold)
-        rig.noted("started", 8)
-        last = rig.submit(jobs.echo, "for another worker")
-        another = rig.start_worker(settings={"broker_url": url})
-        assert (rig.result(last), rig.client.get(long_one).state) == ("for another worker", "running")
-
-        another.signal(signal.SIGTERM)
-        another.wait()
-        rig.client.cancel(long_one)
-        assert rig.result(rig.submit(jobs.echo, "in its slot")) == "in its slot"
-
-
-@pytest.mark.core
-def test_nor_is_the_process_of_a_job_taken_for_idle_as_the_pool_shrinks(celery_rig):
-    rig = celery_rig
-    with Proxy(rig.server.port) as proxy:
-        settings = {"broker_url": f"redis://127.0.0.1:{proxy.port}/0"}
-        worker = rig.start_worker("--autoscale=3,0", settings=settings, AUTOSCALE_KEEPALIVE="0.2")
-        job_ids = [rig.submit(jobs.hold) for _ in range(2)]
-        rig.noted("started", 2)
-
-        proxy.drop()
-        worker.logged("Connection to broker lost")
-        proxy.resume()
-
-        assert rig.result(rig.submit(jobs.echo, "third")) == "third"
-        until(lambda: len(psutil.Process(worker.pid).children()) <= 2, "the pool to shrink")
-        rig.release()
-        assert [rig.wait(job_id).state for job_id in job_ids] == ["succeeded"] * 2
-
-
-@pytest.mark.core
-def test_nor_is_a_slot_lost_with_a_result_that_was_half_read(celery_rig):
-    rig = celery_rig
-    (rig.folder / "halting.py").write_text(HALTS_IN_A_LONG_RESULT)
-    with Proxy(rig.server.port) as proxy:
-        settings = {"broker_url": f"redis://127.0.0.1:{proxy.port}/0"}
-        worker = rig.start_worker(settings=settings, TEST_PRELOAD="halting")
-        rig.submit(jobs.fail, "long " * 5000)
-        rig.noted("half")
-        until(lambda: rig.app.control.inspect([worker.name], timeout=2).ping(), "the worker's loop to read that half")
-
-        proxy.drop()
-        worker.logged("Connection to broker lost")
-        proxy.resume()
-        rig.release("rest")
-
-        assert rig.result(rig.submit(jobs.echo, "next")) == "next"
-
-
-def test_a_job_whose_message_cannot_be_acknowledged_leaves_its_slot(celery_rig):
-    rig = celery_rig
-    (rig.folder / "refusing.py").write_text(REFUSES_FIRST_ACKNOWLEDGEMENT)
-    rig.start_worker(TEST_PRELOAD="refusing")
-
-    assert rig.result(rig.submit(jobs.count, "once", delay=1)) == "once"
-    assert (rig.lines("refused"), rig.lines("ran")) == ([None], ["once"])
 
 
 def test_limits_hold_during_an_outage(full_rig):

@@ -91,12 +91,17 @@ def test_a_claim_that_is_given_up_frees_its_gpu_though_its_worker_is_still_conne
     assert other.claim() == Admission.GO
 
 
-@pytest.mark.parametrize("is_reported", [True, False])
-def test_a_cancels_write_waits_for_the_write_of_a_retry_that_is_under_way(store, lease_for, is_reported):
+@pytest.fixture
+def retry(store, lease_for):
+    """The step that tells the queue of a lost job's retry, as a settler has just borrowed it."""
     (lease := lease_for("key")).start()
     be_all_but_lost(lease)
     store.read(JOB.id)
-    retry = store.borrow([JOB.scope], 600)
+    return store.borrow([JOB.scope], 600)
+
+
+@pytest.mark.parametrize("is_reported", [True, False])
+def test_a_cancels_write_waits_for_the_write_of_a_retry_that_is_under_way(store, retry, is_reported):
     assert (retry.kind, retry.stored.state) == (StepKind.WRITE, "queued")
 
     store.cancel(JOB, CANCEL)
@@ -113,11 +118,7 @@ def test_a_cancels_write_waits_for_the_write_of_a_retry_that_is_under_way(store,
 
 
 @pytest.mark.parametrize("is_cancelled_first", [True, False])
-def test_it_does_not_wait_out_the_back_off_of_one_that_has_failed(store, lease_for, is_cancelled_first):
-    (lease := lease_for("key")).start()
-    be_all_but_lost(lease)
-    store.read(JOB.id)
-    retry = store.borrow([JOB.scope], 600)
+def test_it_does_not_wait_out_the_back_off_of_one_that_has_failed(store, retry, is_cancelled_first):
     events = [lambda: store.cancel(JOB, CANCEL), lambda: store.report(retry, again_in=600)]
 
     for event in events if is_cancelled_first else reversed(events):
