@@ -63,6 +63,17 @@ def test_a_job_expires_though_it_was_parked_before_its_sender_had_noted_it(room)
     assert (room.store.read("a").ending.reason, room.count()) == ("expired", 0)
 
 
+@pytest.mark.parametrize("skew", [0, -0.3, 86400])
+def test_countdowns_keep_their_order_though_one_took_longer_to_reach_redis(room, skew):
+    due = time.time() + 3600
+    for job_id, moment, on_its_way in (("first", due, 0.1), ("second", due + 0.001, 0)):
+        room.rooms.park(room.lease(job_id), moment - time.time() + on_its_way, {}, Want(), eta=moment + skew)
+
+    first, second = (room.store.read(job_id).parking.place for job_id in ("first", "second"))
+    assert first < second
+    assert first == pytest.approx(due, abs=60)
+
+
 def test_only_one_of_two_workers_gets_a_parked_job_and_a_second_copy_is_dropped(room):
     assert [room.park("a"), room.park("a")] == [Admission.GO, Admission.DUPLICATE]
     run = room.first().run

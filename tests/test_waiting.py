@@ -4,6 +4,7 @@ import json
 import re
 import signal
 import time
+from datetime import datetime, timedelta, timezone
 
 import celery
 import pytest
@@ -24,14 +25,14 @@ def in_broker(rig):
     return raw.llen(rig.queue) + raw.hlen("unacked")
 
 
-def make_overdue(rig):
-    """As if their countdowns had run out while no worker lived."""
+def make_overdue(rig, eta="2000-01-01T00:00:00+00:00"):
+    """As if their countdowns had run out by Redis's clock. Their messages then have this `eta`."""
     raw = rig.server.client()
     for lane in raw.keys(f"{PREFIX}lane:*"):
         for place, run in enumerate(raw.zrange(lane, 0, -1)):
             raw.zadd(lane, {run: place})
-            key, past = f"{PREFIX}message:{run.decode()}", rb'"eta": "2000'
-            raw.set(key, re.sub(rb'"eta": ?"\d{4}', past, raw.get(key)))
+            key = f"{PREFIX}message:{run.decode()}"
+            raw.set(key, re.sub(rb'"eta": ?"[^"]+"', f'"eta": "{eta}"'.encode(), raw.get(key)))
 
 
 def await_parking(rig, count=1):
@@ -243,7 +244,7 @@ def test_a_job_that_is_cancelled_after_it_was_sent_back_calls_its_errback_once(c
 def test_overdue_jobs_fill_no_slot_while_they_wait_for_their_rate_limit(make_rig):
     rig = make_rig("celery", task_annotations={"guarded": {"rate_limit": "1/h"}})
     first = rig.start_worker()
-    job_ids = [rig.submit(jobs.hold, delay=3600) for _ in range(2)]
+    job_ids = [rig.submit(jobs.hold, delay=delay) for delay in (3600, 7200)]
     await_parking(rig, 2)
     first.kill_all()
     make_overdue(rig)
@@ -253,6 +254,22 @@ def test_overdue_jobs_fill_no_slot_while_they_wait_for_their_rate_limit(make_rig
 
     assert rig.result(rig.submit(jobs.count, "other", task="plain")) == "other"
     assert [rig.client.get(job_id).state for job_id in job_ids] == ["running", "queued"]
+
+
+def test_a_countdown_starts_no_sooner_than_its_workers_clock_says(celery_rig):
+    rig = celery_rig
+    rig.start_worker()
+    job_id = rig.submit(jobs.count, "late enough", delay=3600)
+    await_parking(rig)
+    eta = datetime.now(timezone.utc) + timedelta(seconds=1)
+
+    make_overdue(rig, eta.isoformat())
+    raw = rig.server.client()
+    raw.publish(*raw.pubsub_channels(f"{PREFIX}room:*"), "")
+
+    assert rig.result(job_id) == "late enough"
+    (attempt,) = rig.wait(job_id).attempts
+    assert attempt.started_at > eta - timedelta(milliseconds=100)  # Celery's timer is not exact
 
 
 def test_a_group_completes(make_rig):

@@ -68,6 +68,7 @@ class _Spare:
 
     lease: Lease
     due: float
+    eta: float | None
     route: Mapping[str, object]
     want: Want
     mark: int
@@ -103,16 +104,21 @@ class Rooms:
         route: Mapping[str, object],
         want: Want,
         *,
+        eta: float | None = None,
         again: bool = False,
         expires_in: float | None = None,
     ) -> Admission:
-        """Store a job's message, to be due in `wait` seconds. BUSY also means that the room can't take it."""
+        """Store a job's message, to be due in `wait` seconds. BUSY also means that the room can't take it.
+
+        `eta` is the same moment as the message has it, in Unix time.
+        """
         room = room_of(lease.job.realm, lease.job.queue)
         with self._lock:
             mark = self._mark + 1
             answer = lease.park(
                 room=room,
                 wait=wait,
+                eta=eta,
                 route=route,
                 want=ledgers.for_lua(want),
                 parker=self._parker,
@@ -123,7 +129,7 @@ class Rooms:
             self._mark = mark
             if answer == Admission.GO or (again and answer == Admission.DUPLICATE and lease.stored.parking):
                 due = time.monotonic() + wait
-                self._spares[lease.run] = _Spare(lease, due, route, want, mark)
+                self._spares[lease.run] = _Spare(lease, due, eta, route, want, mark)
                 self._next_look = min(self._next_look, due)
         return answer
 
@@ -191,7 +197,8 @@ class Rooms:
     def _park_lost(self) -> None:
         for spare in list(self._lost):
             wait = max(0, spare.due - time.monotonic())
-            if (answer := self.park(spare.lease, wait, spare.route, spare.want, again=True)) == Admission.ENDED:
+            answer = self.park(spare.lease, wait, spare.route, spare.want, eta=spare.eta, again=True)
+            if answer == Admission.ENDED:
                 spare.lease.release()  # it was cancelled meanwhile, and a settler is to tell the queue
             if answer not in (Admission.BUSY, Admission.CHANGED):
                 self._lost.remove(spare)

@@ -262,7 +262,8 @@ class Claims:
         """Store the message in the waiting room, and return its place there."""
 
         def park_it(lease: Lease) -> Admission:
-            answer = self.rooms.park(lease, wait, route, Want.of(self.options_for(task, message), rank))
+            want = Want.of(self.options_for(task, message), rank)
+            answer = self.rooms.park(lease, wait, route, want, eta=envelope.eta_of(message))
             if answer == Admission.CHANGED:
                 self._heed_overrides(task, message, lease)
                 return park_it(lease)

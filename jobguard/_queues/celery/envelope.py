@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from celery.app.task import Context
+from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu.message import Message as KombuMessage
 from kombu.serialization import prepare_accept_content
 from kombu.utils import json
@@ -21,6 +23,8 @@ from jobguard._queues.celery import internals, routes
 from jobguard._queues.celery.internals import App, Body, BrokerConnection, Headers, Keywords, Message, Producer
 from jobguard._queues.celery.realms import realms_of
 from jobguard._store.requests import Delivery, Follows, Job
+
+log = logging.getLogger("jobguard")
 
 KEY = "jobguard_delivery"
 FOLLOWS = "jobguard_follows"
@@ -64,6 +68,20 @@ def fields_of(headers: Headers, body: Body) -> Headers:
 def task_fields(message: Message) -> Headers:
     """The same for a received message, whose body is decoded only if it has to be."""
     return fields_of(message.headers, None) or dict(message.payload)
+
+
+def unix_time(moment: object) -> float:
+    """For the times in a message, which are ISO 8601."""
+    return float(maybe_make_aware(maybe_iso8601(moment)).timestamp())
+
+
+def eta_of(message: Message) -> float | None:
+    eta = task_fields(message).get("eta")
+    try:
+        return unix_time(eta) if eta else None
+    except (AttributeError, TypeError, ValueError, OverflowError) as error:
+        log.debug("A message with an unreadable ETA goes on at once, for Celery to report: %r", error)
+        return None
 
 
 class _KeptMessage(KombuMessage):  # type: ignore[misc]

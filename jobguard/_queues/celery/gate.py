@@ -19,7 +19,7 @@ from celery.exceptions import InvalidTaskError
 from kombu.exceptions import ContentDisallowed, DecodeError
 
 from jobguard._model.states import Ending, State
-from jobguard._queues.celery import envelope, internals, publishing
+from jobguard._queues.celery import envelope, internals
 from jobguard._queues.celery.attempt import SHUTDOWN
 from jobguard._queues.celery.broker import Broker
 from jobguard._queues.celery.claims import Claim, Claims, NotClaimed
@@ -64,14 +64,14 @@ class Gate:
 
     def receive(self, task: Task, guarded: bool, strategy: Strategy, message: Message, *arguments: object) -> None:
         """Take a message in the place of its task's strategy."""
-        eta, now = envelope.task_fields(message).get("eta"), time.monotonic()
+        eta, now = envelope.eta_of(message), time.monotonic()
         if self._solo:  # a deferred acknowledgement would wait out the next job
             arguments = (arguments[0], message.ack_log_error, message.reject_log_error, *arguments[3:])
         if not (guarded or eta or self._plain_tasks_line_up(now)):
             self._pool.note_plain_task(now)
             strategy(message, *arguments)
             return
-        held = Held(task, guarded, strategy, message, arguments, now, now + _delay(eta))
+        held = Held(task, guarded, strategy, message, arguments, now, now + (eta - time.time() if eta else 0))
         if guarded:
             self._claims.note_arrival(task, message, self._broker.queue_of(message))
         is_for_room = held.due - now > SHORTEST_HOLD or self.parking.is_placed_from_room(held)
@@ -261,11 +261,3 @@ class Gate:
             self._line.release(countdowns_too=True)
         finally:
             self._broker.close()
-
-
-def _delay(eta: object) -> float:
-    try:
-        return publishing.seconds_until(eta) if eta else 0
-    except (AttributeError, TypeError, ValueError, OverflowError) as error:
-        log.debug("A message with an unreadable ETA goes on at once, for Celery to report: %r", error)
-        return 0

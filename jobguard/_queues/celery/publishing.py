@@ -6,11 +6,9 @@ import logging
 import threading
 import time
 from dataclasses import dataclass, replace
-from datetime import datetime, timezone
 from typing import Any
 
 from celery import current_task, signals
-from celery.utils.time import maybe_iso8601, maybe_make_aware
 
 from jobguard._engine import tagging
 from jobguard._model import tags
@@ -56,11 +54,6 @@ def send_as_following(attempt: Follows | None, its_tags: Tags = ()) -> None:
     A settler sends it again if the worker dies meanwhile. Both copies get one key, so that only one runs.
     """
     _after.attempt, _after.tags = attempt, its_tags
-
-
-def seconds_until(moment: Any) -> float:
-    """For the times in a message, which are ISO 8601."""
-    return float((maybe_make_aware(maybe_iso8601(moment)) - datetime.now(timezone.utc)).total_seconds())
 
 
 def _tag(headers: dict[str, Any]) -> None:
@@ -115,7 +108,8 @@ def _note(
         return  # that deployment may keep its records elsewhere, and one here would say `queued` for ever
     if time.monotonic() - _failed_at.get(sender, -_REST) < _REST:
         return
-    expires_in = seconds_until(fields["expires"]) + _EXPIRY_MARGIN if fields.get("expires") else None
+    expires = fields.get("expires")
+    expires_in = envelope.unix_time(expires) - time.time() + _EXPIRY_MARGIN if expires else None
     try:
         queue = routes.queue_for(app, exchange, routing_key)
         job = envelope.job_of(app, sender, fields, queue, headers)

@@ -11,6 +11,7 @@ local UNATTENDED = 60  -- seconds for which a job that is due waits in a room th
 local FOR_RELEASE_1 = 3600  -- its settlers don't review rooms, and go by each job's own step
 local KEPT_MARK = 30 * 86400
 local ROOM_PAGE = 200
+local CLOCK_STEP = 2  -- seconds
 
 local function scope_of(lane) return string.match(lane, '^(.*)\n') end
 
@@ -80,6 +81,15 @@ function ops.put_ahead()
   return 1
 end
 
+-- `args.wait` is out by the time that the call took to get here, which would swap two jobs that are due close together.
+-- So the message's own ETA is used, moved only by the whole steps by which the caller's clock differs from ours. If that
+-- is a little early for the worker that takes the job, Celery holds it for the rest.
+local function time_to_wait()
+  if args.wait == 0 or not args.eta then return args.wait end
+  local skew = math.floor((now + args.wait - args.eta) / CLOCK_STEP + 0.5) * CLOCK_STEP
+  return math.max(0, args.eta + skew - now)
+end
+
 function ops.park()
   -- A gap in a worker's count means that Redis has lost data, so the gap stays until the worker has seen it.
   if tonumber(call('GET', mark_key(args.parker)) or 0) >= args.mark - 1 then
@@ -102,7 +112,7 @@ function ops.park()
     enter_room(job, {
       room = args.room, key = args.delivery, route = args.route, by = args.parker, token = args.token, want = args.want,
       shuns = shunned_host(job, args.room), is_new_send = not args.follows or nil,
-    }, args.wait)
+    }, time_to_wait())
     if expiry then call('ZADD', EXPIRIES, expiry, job.run) end
   end
   return {answer, snapshot(job)}
