@@ -36,10 +36,9 @@ def with_strangers(machine: Machine, ledger: Ledger, before: Machine | None = No
     """Note on each device what its use shows beyond its bookings. `before` is the last answer."""
     booked, gpus = [booking.spot for booking in ledger.bookings], []
     for gpu in machine.gpus:
-        used = (gpu.used or 0) * WHOLE // gpu.memory if gpu.memory else 0
-        foreign = used - _booked(gpu, booked)
-        if freed := _booked(gpu, ledger.just_freed):  # the reading may be older, so the last answer decides the doubt
-            known = next((one.foreign for one in before.gpus if one.is_same(gpu)), 0) if before else 0
+        foreign = gpu.used_share - _booked(gpu, booked)
+        if freed := _booked(gpu, ledger.just_freed):  # the reading may be older, so earlier answers decide the doubt
+            known = gpu.foreign_in([*ledger.just_freed, before] if before else ledger.just_freed)
             foreign = max(foreign - freed, min(foreign, known))
         gpus.append(replace(gpu, foreign=foreign if foreign > _BYSTANDERS else 0))
     return replace(machine, gpus=gpus)
@@ -55,7 +54,7 @@ def fit(needs: Needs, machine: Machine, taken: Sequence[Spot], kept: Sequence[Sp
         return None
     choices = []
     for gpu in machine.gpus if needs.gpus else ():
-        left = WHOLE - gpu.foreign - _booked(gpu, taken) - needs.share_of(gpu)
+        left = WHOLE - gpu.foreign_beside(taken) - _booked(gpu, taken) - needs.share_of(gpu)
         if left >= 0:
             left -= _booked(gpu, kept)
             # The tightest fit keeps whole devices free, and the smallest device keeps the large ones.

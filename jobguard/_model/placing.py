@@ -32,6 +32,18 @@ class Gpu:
         """Each container counts from 0, so the number decides only if a worker has no NVML. Lua has the same rule."""
         return self.uuid == other.uuid if self.uuid and other.uuid else self.number == other.number
 
+    @property
+    def used_share(self) -> int:
+        return (self.used or 0) * WHOLE // self.memory if self.memory else 0
+
+    def foreign_in(self, earlier: Sequence[Spot | Machine]) -> int:
+        """The most that `foreign` was in any of these. A spot has its devices as they were when it was chosen."""
+        return max((one.foreign for then in earlier for one in then.gpus if one.is_same(self)), default=0)
+
+    def foreign_beside(self, taken: Sequence[Spot]) -> int:
+        """A job that has yet to fill its share hides that much of a stranger, who is taken to be there still."""
+        return max(self.foreign, min(self.used_share, self.foreign_in(taken))) if self.used else self.foreign
+
 
 @dataclass(frozen=True)
 class Machine:

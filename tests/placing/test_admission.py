@@ -144,6 +144,20 @@ def test_a_device_that_is_too_small_broken_or_filled_by_a_stranger_is_passed_ove
     assert rig.noted("has-b")["gpus"] == [2]
 
 
+def test_only_what_a_stranger_leaves_is_shared_though_the_first_job_has_used_none_of_it(make_rig, gpus):
+    rig = make_rig("rq")
+    gpus.use(os.getpid(), 8 * GIB, gpu=0)
+    start_workers(rig, 2, **gpus.env, JOBGUARD_GPUS="0")
+    holding(rig, "a", needs_gpus=0.5)
+
+    waiting(rig, hold(rig, "b", needs_gpus=0.5), "no job's is filling GPU 0")
+    assert rig.result(submit(rig, "seen", needs_memory="1GiB"))["gpus"] == []  # a worker has looked past it
+    assert rig.client.get("b").state == "queued"
+    gpus.use(os.getpid(), 0, gpu=0)
+
+    assert rig.noted("has-b")["gpus"] == [0]
+
+
 def test_containers_that_count_from_zero_are_told_apart_by_uuid(make_rig, tmp_path_factory):
     rig, views = make_rig("rq"), []
     for serial in (0, 0, 1):

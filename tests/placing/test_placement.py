@@ -140,6 +140,25 @@ def test_what_counts_as_a_stranger(used, booked, freed, known, foreign):
     assert gpu.foreign == foreign
 
 
+def seen_using(thousandths, *spots, **more):
+    """One device, as a worker that has just started sees it."""
+    return with_strangers(Machine((Gpu(0, None, WHOLE, thousandths),), GIB), ledger(*spots, **more))
+
+
+@pytest.mark.parametrize(("used", "fits"), [(500, False), (600, False), (1000, False), (0, True)])
+def test_a_job_that_has_not_filled_its_share_hides_no_stranger(used, fits):
+    first = fit(HALF, seen_using(500), [])
+
+    assert bool(fit(HALF, seen_using(used, first), [first])) == fits
+
+
+@pytest.mark.parametrize(("used", "fits"), [(600, False), (100, True)])
+def test_nor_does_one_that_has_just_ended(used, fits):
+    first = fit(HALF, seen_using(500), [])
+
+    assert bool(fit(ONE, seen_using(used, just_freed=[first]), [])) == fits
+
+
 def test_a_strangers_device_is_given_only_in_part_and_is_never_reserved():
     machine = Machine((Gpu(0, foreign=500), Gpu(1)), GIB)
 
