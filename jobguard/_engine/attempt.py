@@ -65,7 +65,6 @@ class Attempt:
     def __init__(self, adapter: Adapter, assignment: Assignment, *, token: str | None = None) -> None:
         self.adapter, self._given, self.store = adapter, assignment, adapter.store
         job = self.job = assignment.job
-        self._is_handed_back = False
         self.lease = Lease(heartbeat_for(self.store), job, assignment.delivery, Policy(), token=token)
         self.lease.policy = self._stored_policy()
         self.lease.worker, self.lease.host_memory = assignment.worker, inventory.host_memory(self.store.settings)
@@ -106,7 +105,6 @@ class Attempt:
             lineage=given.lineage,
             is_placed=self.adapter.places,
         )
-        policy = replace(policy, requeues=True) if self._is_handed_back else policy
         return replace(policy, hook=None) if given.declares else policy
 
     def _stored_policy(self) -> Policy:
@@ -230,8 +228,9 @@ class Attempt:
 
     def _end_unstarted(self, cause: Ending, why: str) -> Conclusion | None:
         # A shutdown leaves alone the jobs that wait, and this one has done no more than they have.
-        self._is_handed_back = cause.reason == "worker-shutdown" and bool(self.job.scope)
-        return self._finish(Report(replace(cause, message=f"{cause.message} The job had not started, since {why}.")))
+        requeues = cause.reason == "worker-shutdown" and bool(self.job.scope)
+        ending = replace(cause, message=f"{cause.message} The job had not started, since {why}.")
+        return self._finish(Report(ending), requeues=requeues)
 
     def _may_hold_back(self) -> bool:
         self.adapter.on_tick()
@@ -373,8 +372,10 @@ class Attempt:
             self.lease.change_policy(self._stored_policy())
         return replace(report, ending=ending)
 
-    def _recording(self, report: Report) -> Recording:
-        recording = Recording(self._corrected(report), self.adapter, self.lease, self._policy(), self.label)
+    def _recording(self, report: Report, *, requeues: bool = False) -> Recording:
+        report = self._corrected(report)  # first, since it may change the policy
+        policy = replace(self._policy(), requeues=True) if requeues else self._policy()
+        recording = Recording(report, self.adapter, self.lease, policy, self.label)
         self.adapter.through_outage(self.stops.record)
         return recording
 
@@ -382,8 +383,8 @@ class Attempt:
         self._withdrawn = False  # a stop has overtaken that answer, and the job has ended instead
         return self._recording(report).decide()
 
-    def _finish(self, report: Report) -> Conclusion | None:
-        recording = self._recording(report)
+    def _finish(self, report: Report, *, requeues: bool = False) -> Conclusion | None:
+        recording = self._recording(report, requeues=requeues)
         self.is_process_kept = report.kept
         if self.tenancy:
             self.tenancy.withhold()

@@ -133,6 +133,14 @@ def share(pid: int) -> Share | None:
         return None
 
 
+def lazily_freed(pid: int) -> int | None:
+    """`Share.lazily_freed_in_full` alone, which takes no look into each mapping."""
+    try:
+        return _kilobytes(linux.read(f"/proc/{pid}/smaps_rollup"), "LazyFree")
+    except (OSError, ValueError):
+        return None
+
+
 def _own_part_of_lazily_freed(pid: int) -> float:
     """The kernel counts such a page whole for each fork that maps it. Only a mapping's own figures tell how many do."""
     own, whole = 0.0, 0

@@ -74,8 +74,8 @@ class Meter:
     def _is_over_alone(self, pid: int, threshold: int) -> bool:
         """This takes a look into one process, where an exact reading takes two into each."""
         excess = self._last[pid].anonymous - self._inherited.anonymous - threshold
-        if excess > self._lazily_freed.get(pid, 0) and inspection.Abilities.rollup and (share := inspection.share(pid)):
-            self._lazily_freed[pid] = share.lazily_freed_in_full
+        if excess > self._lazily_freed.get(pid, 0) and (lazy := inspection.lazily_freed(pid)) is not None:
+            self._lazily_freed[pid] = lazy
         return excess > self._lazily_freed.get(pid, 0)
 
     def read_exactly(self, pids: list[int]) -> Reading:

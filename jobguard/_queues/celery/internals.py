@@ -15,7 +15,7 @@ import multiprocessing.util
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import billiard
@@ -217,6 +217,11 @@ def slots(consumer: Consumer) -> int:
     return int((scaler.max_concurrency if scaler else consumer.pool.num_processes) or 1)
 
 
+def most_processes(worker: Worker) -> int:
+    """The same, before there is a pool."""
+    return int(getattr(worker, "max_concurrency", None) or worker.concurrency)
+
+
 class PreforkPool:
     """Its account, in the worker's main process, of what its processes have been sent. Any other pool has none."""
 
@@ -244,11 +249,6 @@ class PreforkPool:
         return dict(self._pool._fileno_to_outq) if self._pool else {}
 
 
-def most_processes(worker: Worker) -> int:
-    """The same, before there is a pool."""
-    return int(getattr(worker, "max_concurrency", None) or worker.concurrency)
-
-
 def pool_time_limits(consumer: Consumer) -> tuple[float | None, float | None]:
     """The worker's hard and soft time limit."""
     options = consumer.pool.options
@@ -259,13 +259,6 @@ def rate_limit_wait(consumer: Consumer, task_name: str) -> float | None:
     """For how many seconds the task's rate limit would hold back a message. None if it has no limit."""
     bucket = None if consumer.disable_rate_limits else consumer.task_buckets[task_name]
     return float(bucket.expected_time(1)) if bucket else None
-
-
-def reserved_count() -> int:
-    """The tasks that have gone to the pool and not ended."""
-    from celery.worker import state
-
-    return len(state.reserved_requests)
 
 
 def message_callbacks(consumer: Consumer) -> object:
@@ -291,10 +284,12 @@ def narrow_prefetch(consumer: Consumer) -> None:
     consumer.qos.decrement_eventually()
 
 
-def reserved() -> list[Request]:
+def reserved() -> Collection[Request]:
+    """The tasks that have gone to the pool and not ended. It is Celery's own set, which changes as they end."""
     from celery.worker import state
 
-    return list(state.reserved_requests)
+    requests: Collection[Request] = state.reserved_requests
+    return requests
 
 
 def reserve(request: Request) -> None:

@@ -33,7 +33,7 @@ class Occupancy:
     def free(self) -> int:
         """The slots that no task of either kind fills. It is negative while plain tasks queue in the pool."""
         # A claim can outlast Celery's own count, as when the pool's process has died and its job hasn't yet.
-        return internals.slots(self._consumer) - max(internals.reserved_count(), len(self._claims.held))
+        return internals.slots(self._consumer) - max(len(internals.reserved()), len(self._claims.held))
 
     def note_plain_task(self, now: float) -> None:
         self._plain_starts.append(now)

@@ -28,7 +28,7 @@ class Reconnecting:
 
     def _on_close(self) -> None:
         self._note_half_read()  # Celery doesn't reset the loop if the connection is lost before that has begun
-        reserved, sent = internals.reserved(), self._pool.sent()
+        reserved, sent = list(internals.reserved()), self._pool.sent()
         self._stock_close()
         running = self._pool.take_back(sent)
         for request in reserved:

@@ -39,6 +39,7 @@ from jobguard._store.store import Store
 log = logging.getLogger("jobguard")
 
 WAITING = ("queued", "scheduled", "deferred", "rate_limited", "ready_to_enqueue")
+_PAST_FALLBACK = {*WAITING, "started", "canceled"} - {"scheduled"}
 ENDED = {"finished": State.SUCCEEDED, "failed": State.FAILED, "stopped": State.KILLED_BY_USER}
 
 # RQ's clean-up fails or reruns a job whose heartbeat is 90 s old, even after an outage. Whether a job is
@@ -273,7 +274,7 @@ def drop_fallback(client: Redis, job_key: str | bytes, job_id: str, queue: str) 
 
     def drop(pipeline: Pipeline) -> None:
         status, created_at = pipeline.execute_command("HMGET", job_key, "status", "created_at")
-        if not created_at or (status or b"").decode() in {*WAITING, "started", "canceled"} - {"scheduled"}:
+        if not created_at or (status or b"").decode() in _PAST_FALLBACK:
             pipeline.multi()
             pipeline.zrem(internals.registry_key(ScheduledJobRegistry, queue), job_id)
 

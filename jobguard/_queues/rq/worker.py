@@ -142,7 +142,7 @@ class GuardedWorkerMixin(_Base):  # type: ignore[misc]
         assert self._intake
         name_job(self.name, job.id)
         try:
-            adapter = self._adapter = self._intake.claimed(job) or through_outage(lambda: runner.adapter_for(job))
+            adapter = self._adapter = self._intake.claimed(job) or runner.adapter_for(job)
             runner.run(adapter, queue, has_own_store=self._has_own_store)
         finally:
             if self._adapter:
