@@ -244,12 +244,13 @@ def _fit_transformers(run, framework, settings):
         "report_to": "none",
         "disable_tqdm": True,
     }
+    early = [transformers.EarlyStoppingCallback()] if settings.pop("stops_early", False) else []
     trainer = Watched(
         model,
         transformers.TrainingArguments(**arguments | settings),
         train_dataset=texts,
         eval_dataset=texts,
-        callbacks=[Watcher(), jobguard.transformers.GuardCallback(**run.callback_options)],
+        callbacks=[Watcher(), *early, jobguard.transformers.GuardCallback(**run.callback_options)],
     )
     assert trainer.args.world_size == run.ranks
     trainer.train(resume_from_checkpoint=run.checkpoint)

@@ -21,7 +21,7 @@ ON_ONE_QUEUE = pytest.mark.parametrize("shared_rig", ["celery"], indirect=True)
 
 @pytest.fixture(scope="module")
 def rig(shared_rig):
-    start_preloaded(shared_rig, "tests.apps.training_frameworks", HF_HUB_OFFLINE=1)
+    start_preloaded(shared_rig, "tests.apps.training_frameworks", HF_HUB_OFFLINE=1, HOME=shared_rig.folder)
     return shared_rig
 
 
@@ -210,8 +210,9 @@ def test_a_remembered_checkpoint_that_is_not_there_fails_the_job_and_is_named(ri
 
 
 @ON_ONE_QUEUE
-def test_the_other_lightning_package_works_and_saves_where_it_is_asked(rig):
-    record, (stopped, resumed) = train(rig, "pytorch_lightning", ["train", 1], dirpath="elsewhere")
+@pytest.mark.parametrize("dirpath", ["elsewhere", "~/elsewhere"])
+def test_the_other_lightning_package_works_and_saves_where_it_is_asked(rig, dirpath):
+    record, (stopped, resumed) = train(rig, "pytorch_lightning", ["train", 1], dirpath=dirpath)
 
     report = record.attempts[0].progress
     assert (stopped["step"], resumed["train"]) == (1, 22)
@@ -245,10 +246,14 @@ def test_a_trainer_that_keeps_only_its_best_checkpoint_keeps_that_of_the_stop(ri
 
 
 @ON_ONE_QUEUE
-@pytest.mark.parametrize(("batch", "trained"), [(6, (16, 8)), (10, (24, 0))], ids=["midway", "last evaluation"])
-def test_a_trainer_that_saves_only_on_a_new_best_still_saves_a_stop(rig, batch, trained):
+@pytest.mark.parametrize(
+    ("batch", "stops_early", "trained"),
+    [(6, False, (16, 8)), (6, True, (16, 8)), (10, False, (24, 0))],
+    ids=["midway", "where early stopping ends it", "last evaluation"],
+)
+def test_a_trainer_that_saves_only_on_a_new_best_still_saves_a_stop(rig, batch, stops_early, trained):
     best = {"save_strategy": "best", "metric_for_best_model": "loss", "greater_is_better": True}
-    record, (stopped, resumed) = train(rig, "transformers", ["validate", batch], **best)
+    record, (stopped, resumed) = train(rig, "transformers", ["validate", batch], stops_early=stops_early, **best)
 
     assert record.attempts[0].progress.info["checkpoint"].endswith(f"checkpoint-{stopped['step']}")
     assert (stopped["train"], resumed["train"]) == trained
