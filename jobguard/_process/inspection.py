@@ -127,7 +127,10 @@ def share(pid: int) -> Share | None:
             files = min(files, max(0, _kilobytes(rollup, "Pss_Dirty") - anonymous - shared))
         private = max(0, _kilobytes(rollup, "Private_Dirty") - shared - files)
         in_full, lazy_in_full = _kilobytes(rollup, "Anonymous"), _kilobytes(rollup, "LazyFree")
-        lazy = lazy_in_full and round(lazy_in_full * _own_part_of_lazily_freed(pid))
+        if lazy := lazy_in_full:
+            lazy = round(lazy_in_full * _own_part_of_lazily_freed(pid))
+            # A fork since the first look has lowered our part of those pages, and the rest would pass for being in use.
+            anonymous = min(anonymous, _kilobytes(linux.read(f"/proc/{pid}/smaps_rollup"), "Pss_Anon"))
         return Share(anonymous, shared, max(0, anonymous - lazy - private), in_full, lazy, lazy_in_full)
     except (OSError, ValueError, psutil.Error):
         return None

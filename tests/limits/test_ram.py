@@ -3,9 +3,12 @@
 import os
 import signal
 import subprocess
+import sys
+from subprocess import PIPE
 
 import pytest
 
+from jobguard._process import inspection, linux
 from tests.limits import jobs
 from tests.limits.bench import until
 from tests.limits.jobs import MIB
@@ -74,6 +77,38 @@ def test_shared_memory_that_one_process_maps_twice_counts_once(start_either):
 @pytest.mark.parametrize("loaders", [0, 3])
 def test_memory_that_was_freed_lazily_does_not_count(start_either, loaders):
     assert run_until_measured(start_either(), jobs.free_lazily, 40, 4, loaders, at_least=20).ending == SUCCEEDED
+
+
+FORKS_WHEN_TOLD = """
+import mmap, os, sys
+mapping = mmap.mmap(-1, 160 << 20, flags=mmap.MAP_PRIVATE)
+mapping[:: mmap.PAGESIZE] = bytes(len(mapping) // mmap.PAGESIZE)
+mapping.madvise(mmap.MADV_FREE)
+print(flush=True)
+input()
+if os.fork():
+    print(flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.skipif(not inspection.Abilities.rollup, reason="needs smaps_rollup")
+def test_nor_does_it_count_when_the_job_forks_in_mid_reading(monkeypatch):
+    read, forked = linux.read, []
+    with subprocess.Popen([sys.executable, "-c", FORKS_WHEN_TOLD], stdin=PIPE, stdout=PIPE, bufsize=0) as job:
+
+        def fork_first(path):
+            if path == f"/proc/{job.pid}/smaps":
+                job.stdin.write(b"\n")
+                forked.append(job.stdout.readline())
+            return read(path)
+
+        job.stdout.readline()
+        monkeypatch.setattr(linux, "read", fork_first)
+        share = inspection.share(job.pid)
+
+    assert forked
+    assert share.anonymous - share.lazily_freed < 20 * MIB
 
 
 def test_nor_does_it_hide_what_the_forks_that_share_it_hold(start):

@@ -66,8 +66,9 @@ class Meter:
             return Reading(capped, estimate.by_pid, False, ceiling)
 
         exact = self._exact(residents)
-        if threshold is not None and exact.total > threshold and len(residents) > 1:
-            # Pages pass between processes while we read one after another, so a kill needs two readings.
+        takes_several_looks = len(residents) > 1 or any(self._lazily_freed.values())
+        if threshold is not None and exact.total > threshold and takes_several_looks:
+            # Pages pass between processes from one look to the next, so a kill needs two readings.
             exact = min(exact, self._exact(residents), key=lambda reading: reading.total)
         return Reading(exact.total, exact.by_pid, threshold is not None and exact.total > threshold, ceiling)
 
