@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.dropin.sides import new_id
@@ -16,11 +17,16 @@ pytestmark = pytest.mark.xdist_group("process-stopping")
 SHM = Path("/dev/shm")
 
 
+def is_asleep(pid):
+    return all(psutil.Process(thread.id).status() == "sleeping" for thread in psutil.Process(pid).threads())
+
+
 def stop_commands(rig, ways):
     """Cancel one job for each way to wait for a command, all at once. Says how far each command got."""
     job_ids = {way: rig.start(acts.wait_for_a_command, way, grace="10m") for way in ways}
     commands = {way: rig.noted(f"{job_id}-ready") for way, job_id in job_ids.items()}
     for job_id in job_ids.values():
+        until(lambda j=job_id: is_asleep(rig.pid(j)), "the job to wait")  # a command can be ready before its `Popen` is
         rig.client.cancel(job_id)
     for way, job_id in job_ids.items():
         until(lambda w=way, j=job_id: rig.lines(f"{j}-told") or not is_alive(commands[w]), f"the stop to reach {way}")

@@ -22,6 +22,7 @@ import psutil
 from jobguard._process import inspection, linux, tree
 
 SHELLS = ("sh", "bash", "dash", "ash", "ksh", "zsh")
+_LOGGING = ("logging", "celery.utils.log", "jobguard._queues.celery.streams")  # on Celery, `print` goes to a logger
 
 awaited_by_asyncio: weakref.WeakSet[subprocess.Popen[Any]] = weakref.WeakSet()
 """No frame shows these, so they are noted as they start."""
@@ -29,7 +30,8 @@ awaited_by_asyncio: weakref.WeakSet[subprocess.Popen[Any]] = weakref.WeakSet()
 
 def stop_awaited(frame: FrameType | None) -> None:
     """In the job's SIGTERM handler, which has interrupted `frame`. Returns once the commands have ended."""
-    commands = {command for command in (*_awaited(frame), *awaited_by_asyncio) if command.returncode is None}
+    awaited = *_awaited(_outside_logging(frame)), *awaited_by_asyncio
+    commands = {command for command in awaited if command.returncode is None}
     elsewhere = [top for top in sys._current_frames().values() if _is_library(top)]  # threads, which go on reading
     of_threads = {command for top in elsewhere for command in _awaited(top) if command.returncode is None}
     told = [pid for command in commands | of_threads for pid in tell(command.pid)]
@@ -45,6 +47,16 @@ def stop_awaited(frame: FrameType | None) -> None:
                 os.write(targets[pipe], chunk)
             else:
                 poller.unregister(pipe)
+
+
+def _outside_logging(frame: FrameType | None) -> FrameType | None:
+    """The code that is printing or logging, if any is. A job that passes on a command's lines spends much time there."""
+    caller = frame
+    while frame:
+        if frame.f_globals.get("__name__") in _LOGGING:
+            caller = frame.f_back
+        frame = frame.f_back
+    return caller
 
 
 def _awaited(frame: FrameType | None) -> Iterator[subprocess.Popen[Any]]:

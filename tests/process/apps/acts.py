@@ -8,6 +8,7 @@ import atexit
 import ctypes
 import faulthandler
 import json
+import logging
 import logging.handlers
 import os
 import pkgutil
@@ -186,6 +187,15 @@ async def _await(command):
     await process.communicate()
 
 
+def _follow_into_a_slow_log(command):
+    logger, handler = logging.Logger("slow"), logging.Handler()
+    handler.emit = lambda record: time.sleep(jobs.LONGEST)
+    logger.addHandler(handler)
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        for line in process.stdout:
+            logger.info(line)
+
+
 WAYS_TO_WAIT = {
     "asyncio": lambda command: asyncio.run(_await(command)),
     "in a thread": lambda command: ThreadPoolExecutor().submit(subprocess.run, command).result(),
@@ -195,6 +205,7 @@ WAYS_TO_WAIT = {
     # A shell replaces itself with its last command. This one has to stay.
     "check_output in a shell": lambda command: subprocess.check_output(f"{shlex.join(command)} && true", shell=True),
     "line by line": _follow,
+    "logging a line": _follow_into_a_slow_log,
     "os.system": lambda command: os.system(shlex.join(command)),
 }
 
