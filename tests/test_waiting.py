@@ -165,14 +165,34 @@ def test_an_id_that_is_sent_again_while_it_is_parked_runs_twice_as_in_celery(cel
     assert sorted(rig.lines("ran")) == ["first", "second"]
 
 
+TOKEN_AT_ANY_MOMENT = """
+import itertools
+from jobguard._queues.celery.claims import Claims
+
+waits = itertools.cycle([0.01] * 4 + [0])
+Claims.rate_limit_wait = lambda *_: next(waits)
+"""
+
+
+def test_a_rate_limit_that_lifts_while_the_line_is_gone_through_lets_no_later_job_go_first(celery_rig):
+    rig = celery_rig
+    (rig.folder / "tokens.py").write_text(TOKEN_AT_ANY_MOMENT)
+    job_ids = [rig.submit(jobs.count, number) for number in range(6)]
+
+    rig.start_worker_importing("tokens")
+
+    assert [rig.result(job_id) for job_id in job_ids] == rig.lines("ran") == list(range(6))
+
+
 def test_jobs_with_a_rate_limit_start_in_order(make_rig):
     rig = make_rig("celery", task_annotations={"nothing": {"rate_limit": "1/s"}})
     job_ids = [rig.app.tasks["nothing"].delay().id for _ in range(6)]
 
-    rig.start_worker(concurrency=2)
+    worker = rig.start_worker(concurrency=2)
 
-    starts = [rig.wait(job_id).attempts[0].started_at for job_id in job_ids]
-    assert starts == sorted(starts)
+    assert {rig.wait(job_id).state for job_id in job_ids} == {"succeeded"}
+    # This is logged as the gate lets a job go to the pool, whose two processes may then overtake each other.
+    assert re.findall(r"Task nothing\[(.+?)\] received", worker.log) == job_ids
 
 
 @pytest.mark.core

@@ -151,6 +151,7 @@ class Gate:
 
     def _admit_in_order(self) -> None:
         passed_over: set[Held] = set()
+        limited: set[str] = set()  # asked again, a rate limit could let a later job go before one that it has held back
         while not (self._pool.is_full or SHUTDOWN.level or self._closed):
             is_free = self._pool.free > 0
             self._has_made_way &= not is_free
@@ -163,7 +164,10 @@ class Gate:
                 return
             if not held.guarded:
                 self._start_plain(held)
-            elif not self._admit_guarded(held):
+                continue
+            if self._claims.rate_limit_wait(self._consumer, held.task.name):
+                limited.add(held.task.name)
+            if not self._admit_guarded(held, is_limited=held.task.name in limited):
                 passed_over.add(held)
 
     def _start_plain(self, held: Held) -> None:
@@ -176,12 +180,12 @@ class Gate:
         if self._plain_tasks_trap:
             self._pool.note_run_time(held.task.name, time.monotonic() - began)
 
-    def _admit_guarded(self, held: Held) -> bool:
+    def _admit_guarded(self, held: Held, *, is_limited: bool) -> bool:
         """False if it has to wait for more than a slot."""
         claim: Claim | NotClaimed = NotClaimed.TRY_LATER
         if self.parking.is_placed_from_room(held):  # the store couldn't take it as it came
             claim = NotClaimed.ELSEWHERE
-        elif not self._claims.rate_limit_wait(self._consumer, held.task.name):
+        elif not is_limited:
             queue, rank = self._broker.queue_of(held.message), self._broker.rank_of(held.message)
             claim = self._claims.take(held.task, held.message, queue, held.parked, held.lodging, rank)
         if claim is NotClaimed.ELSEWHERE and self.parking.park(held):

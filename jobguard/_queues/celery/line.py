@@ -105,7 +105,8 @@ class Line:
         for held in [held for held in self.ready if held.since <= moment and not held.parked]:
             if held not in self.ready:
                 continue
-            keeps_turn = not held.guarded or bool(internals.rate_limit_wait(self._consumer, held.task.name))
+            # While the broker is paused, what is here waits only for a slot or for its return in order.
+            keeps_turn = not held.guarded or broker.paused or internals.rate_limit_wait(self._consumer, held.task.name)
             if keeps_turn and broker.renew(held.message):
                 held.since = now
             elif keeps_turn:
