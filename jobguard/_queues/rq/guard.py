@@ -16,7 +16,7 @@ from jobguard._job import calls
 from jobguard._model.errors import ConfigError
 from jobguard._model.options import Layer, parse_layer
 from jobguard._process.plan import ShutdownFlag
-from jobguard._queues.rq import completion, creating, work
+from jobguard._queues.rq import completion, creating, internals, work
 from jobguard._queues.rq.attempt import StockWorkerAdapter
 from jobguard._queues.rq.in_worker import InWorker
 
@@ -68,6 +68,7 @@ def _guarded(function: F, layer: Layer) -> F:
         if earlier := completion.completion_of(job):
             log.warning("%s was called again by a decorator, and does not run again. Put @guard outermost.", name)
             return earlier.hand_to_rq()
+        internals.disarm_timeout(worker)  # already here, since making the adapter may wait for Redis
         adapter = StockWorkerAdapter(worker, job, ShutdownFlag(), layer)
         return InWorker(adapter, None, lambda: function(*args, **kwargs)).perform()
 
