@@ -41,6 +41,8 @@ class Relay:
         self.cooperative = False
         self._sender: str | None = None
         self._link: Link | None = None
+        self._early: list[int] = []
+        """Signals that came when the command had started, and its link had yet to be attached."""
         self._lock = threading.Lock()
         self._stopping = False
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it came ignored, no child could be waited for
@@ -64,6 +66,8 @@ class Relay:
             self._link, self._stopping = link, False
             if self.signum:
                 link.stop(self.cause, signum=self.signum)
+            while self._early:
+                link.signal(self._early.pop(0))
 
     def detach(self) -> None:
         with self._lock:
@@ -104,6 +108,8 @@ class Relay:
             link.stop(self.cause, 0)
         elif link:
             link.signal(signum)
+        elif _below_guardian(recursive=False):
+            self._early.append(signum)
 
     def on_news(self, news: News) -> None:
         if news.cause and not self._stopping:
