@@ -29,6 +29,17 @@ CALLER = """
 import importlib, json, sys
 from click.testing import CliRunner
 cli = importlib.import_module(sys.argv[1] + ".__main__")
+import jobguard
+from tests.support.waiting import until
+
+def submit_in_turn(submit=cli.service.submit, **keywords):
+    "Several RQ workers take jobs side by side, and could park a later one first."
+    job_id = submit(**keywords)
+    if keywords.get("needs_gpus"):
+        until(lambda: (record := jobguard.get(job_id)).waiting or record.attempts, "the job to be parked")
+    return job_id
+
+cli.service.submit = submit_in_turn
 calls = {
     "submit": cli.service.submit,
     "command": lambda words: CliRunner().invoke(cli.main, words, catch_exceptions=False).output,

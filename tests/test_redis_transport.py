@@ -55,7 +55,7 @@ def test_a_job_and_those_behind_it_outlast_the_visibility_timeout(make_rig, pool
 
 
 def test_a_countdown_outlasts_the_visibility_timeout_on_an_idle_worker(make_rig):
-    settings = {"broker_transport_options": {"visibility_timeout": VISIBILITY}}
+    settings = {"broker_transport_options": {"visibility_timeout": 2 * VISIBILITY}}  # it is renewed only each second
     rig, control = make_rig("celery", **settings), make_rig("celery", only_plain_tasks=True, **settings)
     stock = control.start_worker(wait=False)
     rig.start_worker()

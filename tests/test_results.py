@@ -165,9 +165,9 @@ def test_an_ended_id_can_be_run_again_with_a_fresh_record(rig):
 
 def test_options_declared_on_the_job_apply_and_one_job_can_lift_them(rig):
     rig.start_worker(JOBGUARD_MAX_MEMORY="2GiB")
-    rig.release()
 
     limited = rig.wait(rig.submit(jobs.hog, 800, task="declared"))
+    rig.release()
     lifted = rig.wait(rig.submit(jobs.hog, 200, task="declared", max_memory=None))
     from_environment = rig.wait(rig.submit(jobs.echo))
 

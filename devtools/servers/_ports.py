@@ -1,5 +1,6 @@
 """Loopback ports that stay ours while a server is down, so that it can come back on the same one."""
 
+import itertools
 import secrets
 import socket
 
@@ -7,6 +8,9 @@ HOST = "127.0.0.1"
 
 # Below the kernel's ephemeral range, so that no outgoing connection is given one of them meanwhile.
 _PORTS = range(20000, 32000)
+# Each in turn, since jobguard keeps a store for each address, and a test must not be given an earlier test's. The order
+# is not from `random`: tests seed it, and parallel workers would all draw the same ports.
+_candidates = itertools.cycle(secrets.SystemRandom().sample(_PORTS, len(_PORTS)))
 
 
 class ReservedPort:
@@ -15,8 +19,7 @@ class ReservedPort:
     def __init__(self) -> None:
         # An abstract socket is a machine-wide lock that needs no file and ends with its process.
         for _ in range(1000):
-            # Not `random`: tests seed it, and parallel workers would all draw the same ports.
-            self.number = secrets.choice(_PORTS)
+            self.number = next(_candidates)
             self._claim = socket.socket(socket.AF_UNIX)
             try:
                 self._claim.bind(f"\0jobguard-dev-port-{self.number}")

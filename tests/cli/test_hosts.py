@@ -85,6 +85,7 @@ def test_a_wait_finds_a_lost_worker_and_passes_over_the_booking_that_it_left(cli
     workers = start_workers(rig, 2, JOBGUARD_HOST="node", JOBGUARD_GPUS="0")
     holding(rig, "long")
     rig.result(submit(rig, "seen", needs_gpus=1, max_jobs_per_process=5))
+    until(lambda: [one.kept for one in rig.client.list_workers()[0].gpus[0].holders] == [True], "a kept process")
     for worker in workers:
         worker.kill_all()
 

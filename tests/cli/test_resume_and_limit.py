@@ -86,7 +86,7 @@ def test_why_knows_the_jobs_options_and_whether_its_message_is_left(full_rig, cl
 def test_a_command_grows_its_memory_and_is_not_offered_a_resume(cli, client):
     flags = ["--max-memory", "40MiB", "--grow-memory-to", "60MiB", "--retry-on", "oom=1"]
 
-    ran = cli("run", "--id", "hog", *flags, *python("b'x' * (300 << 20); import time; time.sleep(150)"))
+    ran = cli("run", "--id", "hog", *flags, *python("x = b'x' * (300 << 20); import time; time.sleep(150)"))
 
     assert [attempt.evidence.memory_limit >> 20 for attempt in client.get("hog").attempts] == [40, 60]
     for text in (ran.stderr, cli("why", "hog").stdout):

@@ -9,6 +9,7 @@ import pytest
 
 from tests.cli.support import HOLD, is_one_line, python, unshared
 from tests.support.nvml import StandIn
+from tests.support.processes import Program
 from tests.support.waiting import is_alive, until
 
 COOPERATIVE = """
@@ -34,7 +35,7 @@ def test_a_command_that_succeeds_is_left_as_it_is(alone):
     [
         ([], "exit 7", 7, "failed (exit-code)"),
         ([], "ulimit -c 0; kill -SEGV $$", 139, "crashed (segfault)"),
-        (["--max-runtime", "1"], f"trap 'exit 0' TERM; {HOLD}", 124, "timeout (runtime)"),
+        (["--max-runtime", "1"], HOLD, 143, "timeout (runtime)"),
         (
             ["--max-memory", "60MiB"],
             f"""{sys.executable} -c "x = b'x' * (300 << 20); import time; time.sleep(150)" | cat; exit 0""",
@@ -50,6 +51,16 @@ def test_a_bad_ending_is_explained_and_never_exits_with_0(alone, flags, script, 
     assert ending in result.stderr
     assert "Next step: " in result.stderr
     assert result.stdout in ("", "ready\n")
+
+
+def test_a_command_that_exits_with_0_when_its_time_is_up_exits_with_124(cli, client):
+    job = cli.start("run", "--id", "script", "sh", "-c", f"trap 'exit 0' TERM; {HOLD}")
+    job.logged("ready")
+
+    client.set_limits("script", max_runtime=0.1)
+
+    assert job.wait() == 124
+    assert "timeout (runtime)" in job.log
 
 
 def test_a_flag_beats_the_environment(alone):
@@ -87,6 +98,31 @@ def test_signals_are_passed_on_and_their_sender_is_named(alone):
     assert job.wait() == 9
     assert re.search(rf"stopped by a SIGHUP from .* \(pid {os.getpid()}, ", job.log)
     assert "again" not in job.log
+
+
+ATTACHES_LATE = """
+from pathlib import Path
+from jobguard._cli import main
+from jobguard._queues.command.relay import Relay
+from tests.support.waiting import until
+
+attach, pass_on = Relay.attach, Relay._pass_on
+Relay.attach = lambda *args: until(Path("signalled").exists) and attach(*args)
+Relay._pass_on = lambda *args: pass_on(*args) or Path("signalled").touch()
+main()
+"""
+
+
+def test_a_signal_that_comes_just_as_the_command_starts_is_passed_on(tmp_path):
+    script = f"trap 'exit 9' USR1; {HOLD}"
+    job = Program([sys.executable, "-c", ATTACHES_LATE, "run", "sh", "-c", script], tmp_path / "log", cwd=tmp_path)
+    with contextlib.ExitStack() as stack:
+        stack.callback(job.kill_all)
+        job.logged("ready")
+
+        job.signal(signal.SIGUSR1)
+
+        assert job.wait() == 9
 
 
 def test_nohup_still_works(alone):

@@ -103,7 +103,7 @@ time.sleep(150)
 
 
 def test_the_chart_is_plain_where_the_locale_is(cli):
-    cli("run", "--id", "hog", "--max-memory", "60MiB", *python("b'x' * (300 << 20); import time; time.sleep(150)"))
+    cli("run", "--id", "hog", "--max-memory", "60MiB", *python("x = b'x' * (300 << 20); import time; time.sleep(150)"))
 
     text = cli("why", "hog", PYTHONIOENCODING="ascii").stdout
 

@@ -85,6 +85,11 @@ class Job:
 
         return until(met, "the evidence to change")
 
+    def let_hog_go_once_seen(self):
+        self.shows(lambda evidence: any("hog.py" in process.name for process in evidence.processes))
+        self._worker.release("seen")
+        return self
+
     def sampled_again(self):
         """Wait for evidence that is newer than this call."""
         for _ in range(2):

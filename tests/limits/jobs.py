@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import jobguard
+from jobguard._process.watching import container
 
 MIB = 1 << 20
 LONGEST = max(150, 2 * int(float(os.environ.get("TEST_PATIENCE", 0))))
@@ -73,8 +74,10 @@ def free_lazily(mebibytes, times, loaders=0, each=0):
 
 
 def grow(mebibytes):
-    """No faster than a guardian on a busy machine can follow."""
+    """It stops short of its container's limit, so that the kernel can't be quicker than a busy guardian."""
+    top = container.ceiling(container.locate())
     for _ in range(mebibytes // 2):
+        wait_for("never", lambda: not top or top.use() < top.limit - 15 * MIB)
         take(2)
         time.sleep(0.02)
     hold(0, "grown")
@@ -185,7 +188,8 @@ def checkpoint_when_told(mebibytes, then=0):
     jobguard.should_stop()
     take(mebibytes)
     wait_for("go", jobguard.should_stop)
-    take(then)
+    if then:
+        hold(then, until="never")
     publish("checkpoint")
 
 

@@ -78,6 +78,7 @@ def test_other_devices_other_processes_and_second_listings_are_not_added(start_o
     job = worker.submit(gpu_jobs.use, {"size": 3 * GIB}, {"size": 3 * GIB, "gpu": 1}, max_gpu_memory=LIMIT)
     gpus.use(worker.heard("held")["pid"], 3 * GIB, listed_as="graphics")
 
+    job.shows(lambda evidence: len(evidence.gpu_memory) == 2)
     gpus.surveyed()
     worker.release()
 
@@ -184,9 +185,11 @@ def test_a_costly_start_of_nvml_does_not_put_off_the_next_reading(start, gpus):
 def test_with_no_driver_only_a_job_with_a_limit_is_warned(start):
     worker = start()
 
-    [warning] = worker.run("sleep 0.1", max_gpu_memory=LIMIT).evidence.warnings
+    job = worker.submit(jobs.hold, max_gpu_memory=LIMIT)
+    warned(job, "there is no NVIDIA driver")
+    worker.release()
 
-    assert "there is no NVIDIA driver" in warning
+    [warning] = job.wait().evidence.warnings
     assert warning in worker.log
     assert worker.run("sleep 0.1").evidence.warnings == ()
 
@@ -208,7 +211,7 @@ def test_a_job_ends_only_when_its_memory_is_released(start_on, gpus):
 
 
 def test_the_wait_for_release_is_bounded(start_on, gpus):
-    worker = start_on(gpus, "gpu._RELEASE_WAIT = 1")
+    worker = start_on(gpus, "gpu._RELEASE_WAIT = 4")
 
     end = worker.run(gpu_jobs.use, {"size": 5 * GIB, "lingers": True}, max_gpu_memory=LIMIT)
 

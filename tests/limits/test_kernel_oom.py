@@ -20,7 +20,7 @@ def certainty(worker):
 def test_the_kernel_picks_the_job_though_the_worker_is_larger(start_either):
     worker = start_either(CONTAINER, setup="jobs.take(150)")
 
-    end = worker.run(f"exec {jobs.HOG} 600", max_memory=1000 * MIB)
+    end = worker.submit(f"exec {jobs.HOG} 600 seen", max_memory=1000 * MIB).let_hog_go_once_seen().wait()
 
     assert (end.ending, end.evidence.certainty) == (KERNEL, certainty(worker))
     assert "hog.py" in end.message

@@ -208,7 +208,9 @@ def test_a_limit_that_the_job_declares_replaces_the_workers(start_either, declar
 
 def test_a_grandchild_hidden_by_a_shell_is_named(start_either):
     # The shell lasts long enough to be named before it turns into the hog.
-    end = start_either().run(jobs.shell, f"(sleep 0.3; exec {jobs.HOG} 600) | tee out", max_memory=LIMIT)
+    job = start_either().submit(jobs.shell, f"(sleep 0.3; exec {jobs.HOG} 600 seen) | tee out", max_memory=LIMIT)
+
+    end = job.let_hog_go_once_seen().wait()
 
     assert (end.ending, end.evidence.certainty) == (OVER_LIMIT, "certain")
     largest = end.evidence.processes[0]

@@ -4,17 +4,19 @@ import pytest
 
 from tests.limits import jobs
 
+WAITS_FOR_STACK = "from jobguard._process.ending import stopping; stopping._LOOKS_FOR_STACK = 250"
+
 
 def test_progress_or_output_from_any_process_keeps_a_job_alive(start):
     worker = start()
 
-    active = [worker.submit(jobs.keep_active, how, 3, stall_timeout=2) for how in ("progress", "output", "child")]
+    active = [worker.submit(jobs.keep_active, how, 6, stall_timeout=4) for how in ("progress", "output", "child")]
 
     assert [job.wait().state for job in active] == ["succeeded"] * 3
 
 
 def test_a_stall_records_the_stack_of_every_thread(start):
-    end = start().run(jobs.deadlock, stall_timeout=1)
+    end = start(setup=WAITS_FOR_STACK).run(jobs.deadlock, stall_timeout=3)
 
     assert end.ending == ("timeout", "stalled")
     assert "in deadlock" in end.evidence.stack
@@ -23,7 +25,7 @@ def test_a_stall_records_the_stack_of_every_thread(start):
 
 @pytest.mark.parametrize("crowd", [24, 90, 150])
 def test_the_frames_that_stalled_are_kept_among_any_number_of_threads(start, crowd):
-    end = start().run(jobs.stall_in_a_crowd, crowd, stall_timeout=1)
+    end = start(setup=WAITS_FOR_STACK).run(jobs.stall_in_a_crowd, crowd, stall_timeout=3)
 
     stack = end.evidence.stack
     assert end.ending == ("timeout", "stalled")

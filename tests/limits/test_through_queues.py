@@ -13,7 +13,7 @@ from tests.limits.jobs import MIB
 def test_the_endless_retry(make_container, full_rig, cgroups):
     """Memory runs out in a Python process under a shell, which hides that."""
     rig, container = full_rig, make_container() if cgroups == "on" else None
-    command = f"echo run >> runs; {jobs.HOG} 600 | tee out"
+    command = f"echo run >> runs; {jobs.HOG} 600 seen | tee out"
     if rig.kind == "celery":
         rig.configure(task_acks_late=True, task_reject_on_worker_lost=True)
     worker = rig.start_worker(JOBGUARD_CGROUPS=cgroups)
@@ -21,6 +21,8 @@ def test_the_endless_retry(make_container, full_rig, cgroups):
         container.admit(worker)
 
     job_id = rig.submit(app_jobs.call, "tests.limits.jobs:shell", command, max_memory="100MiB")
+    rig.reached(job_id, lambda record: any("hog.py" in str(one.evidence.processes) for one in record.attempts))
+    rig.release("seen")
     assert rig.settled(job_id) == "failed"
     assert rig.result(rig.submit(app_jobs.echo, 1)) == 1
     worker.kill_all()

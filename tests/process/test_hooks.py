@@ -159,10 +159,10 @@ def test_a_job_whose_before_start_raises_has_not_started(rig):
 
 @pytest.mark.parametrize("where", QUEUES)
 def test_the_jobs_limits_leave_out_what_its_hooks_take(rig):
-    costly = [acts.be_costly, 150, 2.5]
+    costly = [acts.be_costly, 150, 4.5]
     hooks = {"before_start": costly, "on_success": costly}
 
-    record = rig.succeed(acts.be_costly, 1, 0.3, hooks=hooks, max_memory="100MiB", max_runtime=2)
+    record = rig.succeed(acts.be_costly, 1, 0.3, hooks=hooks, max_memory="100MiB", max_runtime=4)
 
     assert rig.lines(f"{record.id}-on_success") == [None], "the hook was cut short"
     assert rig.settled(record.id) == "ok"

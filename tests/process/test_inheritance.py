@@ -88,7 +88,7 @@ def test_set_up_that_runs_in_the_jobs_process_already_sees_only_its_gpus(own_wor
 def test_the_jobs_limits_leave_out_what_worker_process_init_takes(own_worker):
     rig = own_worker("prefork", TEST_AT_INIT="costly_thread_pool")
 
-    record = rig.succeed(acts.be_costly, 1, 0.3, max_memory="100MiB", max_runtime=2)
+    record = rig.succeed(acts.be_costly, 1, 0.3, max_memory="100MiB", max_runtime=4)
 
     assert rig.pid(record.id) in rig.lines("init")
 

@@ -178,10 +178,10 @@ def test_a_job_is_not_taken_to_listen_for_a_stop_because_the_one_before_did(rig)
 
 @ON_EACH_QUEUE
 def test_max_runtime_starts_anew_with_each_job(rig):
-    options = {**KEPT, "max_runtime": 2}
+    options = {**KEPT, "max_runtime": 4}
     kept = next_pid(rig, **options)
 
-    hold_for(2.5, lambda: is_alive(kept))
+    hold_for(4.5, lambda: is_alive(kept))
 
     assert rig.pid(rig.succeed(acts.be_costly, 0, 0.3, **options).id) == kept
 

@@ -44,9 +44,10 @@ class Container:
         return ["sh", "-c", 'echo $$ > "$0" && exec "$@"', self.path / "cgroup.procs"]
 
     def admit(self, program):
-        for process in program.family():
-            with contextlib.suppress(ProcessLookupError):
-                self.set("cgroup.procs", process.pid)
+        for _ in range(2):  # one may fork after the listing, and before it is moved
+            for process in program.family():
+                with contextlib.suppress(ProcessLookupError):
+                    self.set("cgroup.procs", process.pid)
 
     def members(self):
         return [int(pid) for pid in self.get("cgroup.procs").split()]

@@ -13,9 +13,9 @@ def ids(records):
     return [record.id for record in records]
 
 
-def started(url, job_id, *tags, name="train"):
+def started(url, job_id, *tags, name="train", owner=present_owner):
     """The lease of a running job that has no worker and no queue."""
-    lease = Lease(present_owner(url), Job(job_id, name, tags=tags or None), Delivery("key"), Policy())
+    lease = Lease(owner(url), Job(job_id, name, tags=tags or None), Delivery("key"), Policy())
     lease.start()
     return lease
 

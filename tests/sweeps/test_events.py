@@ -15,6 +15,7 @@ from jobguard._engine import hub
 from jobguard._queues.rq import connections
 from jobguard._store.store import PREFIX
 from tests.apps import jobs
+from tests.support.rigs import absent_owner
 from tests.support.waiting import PATIENCE, until
 from tests.sweeps.driving import end, ids, started, submit
 
@@ -32,6 +33,7 @@ def configured(server, monkeypatch):
 @pytest.fixture
 def no_polling(monkeypatch):
     monkeypatch.setattr(hub, "_CATCH_UP", 10_000)
+    monkeypatch.setattr(hub, "WRITING", PATIENCE)  # as in `patient_wait`
 
 
 def shown(record):
@@ -102,7 +104,7 @@ def test_a_user_who_may_not_subscribe_still_hears_of_endings(server):
 def test_a_listener_finds_a_lost_worker_with_nobody_else_there(server):
     events = jobguard.events(tag="sweep")
 
-    started(server.url, "job", "sweep")
+    started(server.url, "job", "sweep", owner=absent_owner)
 
     assert [record.reason for record in islice(events, 2)] == [None, "worker-lost"]
 

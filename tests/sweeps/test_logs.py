@@ -25,7 +25,10 @@ GAP = re.compile(r"\[jobguard: .* was left out here\.")
 
 def stored_bytes(server):
     redis = server.client()
-    return sum(redis.memory_usage(key, samples=0) or 0 for key in redis.keys(f"{PREFIX}log*"))
+    with redis.pipeline() as at_one_moment:
+        for key in redis.keys(f"{PREFIX}log*"):
+            at_one_moment.memory_usage(key, samples=0)
+        return sum(filter(None, at_one_moment.execute()))
 
 
 @pytest.mark.core

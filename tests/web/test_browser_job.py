@@ -23,6 +23,7 @@ def test_an_earlier_attempt_has_its_own_advice_process_and_gpu_chart(page, site,
     page.get_by_role("link", name="Attempt 1").click()
 
     page.locator("#advice").get_by_text("raise max_gpu_memory").wait_for()
+    page.wait_for_load_state()  # the layout needs the style sheet
     assert page.get_by_text("Fix the exception").count() == 0
     assert "python train.py (pid 42)" in page.locator("#processes").text_content()
     chart = page.get_by_role("img", name="GPU memory over time: peak 5 GiB of 4 GiB")
@@ -97,6 +98,7 @@ def test_a_long_report_its_curves_and_a_log_are_whole_and_stay_text(page, site, 
     assert page.locator("#report dd").all_text_contents()[-2:] == ["9.875", MARKUP * 20]
     page.get_by_role("link", name="Show 2 more").click()
     page.get_by_role("img", name="g by step", exact=True).wait_for()
+    page.wait_for_load_state()  # the layout needs the style sheet
     assert page.locator("#curves figure h2").all_text_contents() == list(curves)
     assert (page.locator("main img, main b").count(), page.evaluate("document.documentElement.scrollWidth")) == (0, 320)
     page.get_by_role("link", name="Whole log").click()

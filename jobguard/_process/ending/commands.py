@@ -30,7 +30,7 @@ awaited_by_asyncio: weakref.WeakSet[subprocess.Popen[Any]] = weakref.WeakSet()
 
 def stop_awaited(frame: FrameType | None) -> None:
     """In the job's SIGTERM handler, which has interrupted `frame`. Returns once the commands have ended."""
-    awaited = *_awaited(_outside_logging(frame)), *awaited_by_asyncio
+    awaited = *_awaited(frame), *_awaited(_outside_logging(frame)), *awaited_by_asyncio
     commands = {command for command in awaited if command.returncode is None}
     elsewhere = [top for top in sys._current_frames().values() if _is_library(top)]  # threads, which go on reading
     of_threads = {command for top in elsewhere for command in _awaited(top) if command.returncode is None}
@@ -50,7 +50,7 @@ def stop_awaited(frame: FrameType | None) -> None:
 
 
 def _outside_logging(frame: FrameType | None) -> FrameType | None:
-    """The code that is printing or logging, if any is. A job that passes on a command's lines spends much time there."""
+    """The code that is printing or logging, if any is. A job that passes on a command's lines is often there."""
     caller = frame
     while frame:
         if frame.f_globals.get("__name__") in _LOGGING:

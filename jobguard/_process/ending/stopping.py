@@ -16,6 +16,7 @@ from jobguard._process.tree import Tree
 
 _LEFTOVERS = 2.0  # from SIGTERM to SIGKILL, for what outlives the job's own process
 _UNKILLABLE = 60.0
+_LOOKS_FOR_STACK = 25
 
 LEFT_RUNNING = "Threads or processes that the job left running were killed after it had ended."
 _NOT_FLUSHED = (
@@ -180,7 +181,7 @@ class Stopper:
         """What the file holds from `start` on, once the job has answered the signal or has had time to."""
         at_first = written = os.fstat(file).st_size
         trees.send(self._tree.root, signum)
-        for _ in range(25):
+        for _ in range(_LOOKS_FOR_STACK):
             time.sleep(0.02)  # on a busy machine, a shorter lull can be the job waiting for its turn
             before, written = written, os.fstat(file).st_size
             if at_first < written == before:

@@ -143,7 +143,7 @@ def _add_users_of_the_task_api(app):
         self.request.chain = None
         return 1
 
-    @app.task(bind=True, soft_time_limit=0.5)
+    @app.task(bind=True, soft_time_limit=3)
     def catch_soft_limit(self):
         try:
             acts.perform(self.request.id, f"{acts.__name__}:wait_for", ["never"])

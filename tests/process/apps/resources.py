@@ -48,7 +48,7 @@ def thread_pool():
 
 
 def costly_thread_pool():
-    acts.be_costly(150, 2.5)
+    acts.be_costly(150, 4.5)
     return thread_pool()
 
 

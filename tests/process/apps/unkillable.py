@@ -16,5 +16,5 @@ def _serve_and_linger(self):
     time.sleep(1)
 
 
-stopping._UNKILLABLE = -1
+stopping._UNKILLABLE = float("-inf")
 guardian._Guardian.serve = _serve_and_linger
