@@ -41,6 +41,10 @@ def leave_jobs(rig):
     with jobguard.tagged("sweep", kind):
         finish(send("curve", "sweeps.acts:report_and_resume", retry_on={"crashed": 1}, needs_gpus=1))
         finish(send("long-curve", "sweeps.acts:report", 30, [[29, 0.25]]))
+    if kind == "rq":  # a retry may expire on its queue
+        finish(
+            send("expiring", "keeping.acts:count_on", "exit_silently", retry_on={"crashed": 1}, enqueue={"ttl": 86400})
+        )
     finish(send("logged", "sweeps.acts:print_on_both"))
     finish(send("resumable", "keeping.acts:count_on", "exit_silently"))
     resumed = finish(send("resumed", "keeping.acts:count_on", "exit_silently"))
