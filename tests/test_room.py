@@ -11,7 +11,7 @@ from jobguard._store import room as rooms_module
 from jobguard._store.lease import Admission, Lease
 from jobguard._store.requests import Cancel, Delivery, Job, Policy
 from jobguard._store.room import Rooms, room_of
-from jobguard._store.store import PREFIX, store_for
+from jobguard._store.store import PREFIX, new_token, store_for
 from tests.support.rigs import absent_owner
 from tests.support.waiting import until
 
@@ -66,10 +66,18 @@ def test_a_job_expires_though_it_was_parked_before_its_sender_had_noted_it(room)
 @pytest.mark.parametrize("skew", [0, -0.3, 86400])
 def test_countdowns_keep_their_order_though_one_took_longer_to_reach_redis(room, skew):
     due = time.time() + 3600
-    for job_id, moment, on_its_way in (("first", due, 0.1), ("second", due + 0.001, 0)):
-        room.rooms.park(room.lease(job_id), moment - time.time() + on_its_way, {}, Want(), eta=moment + skew)
 
-    first, second = (room.store.read(job_id).parking.place for job_id in ("first", "second"))
+    def place_of(moment, on_its_way):
+        lease = room.lease(new_token())
+        room.rooms.park(lease, moment - time.time() + on_its_way, {}, Want(), eta=moment + skew)
+        return lease.stored.parking.place
+
+    def places():
+        """A call that takes most of a second passes for a clock that differs."""
+        began, both = time.monotonic(), (place_of(due, 0.1), place_of(due + 0.001, 0))
+        return time.monotonic() - began < 0.5 and both
+
+    first, second = until(places)
     assert first < second
     assert first == pytest.approx(due, abs=60)
 

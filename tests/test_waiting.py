@@ -30,9 +30,9 @@ def make_overdue(rig, eta="2000-01-01T00:00:00+00:00"):
     raw = rig.server.client()
     for lane in raw.keys(f"{PREFIX}lane:*"):
         for place, run in enumerate(raw.zrange(lane, 0, -1)):
-            raw.zadd(lane, {run: place})
             key = f"{PREFIX}message:{run.decode()}"
             raw.set(key, re.sub(rb'"eta": ?"[^"]+"', f'"eta": "{eta}"'.encode(), raw.get(key)))
+            raw.zadd(lane, {run: place})
 
 
 def await_parking(rig, count=1):
@@ -167,8 +167,10 @@ def test_an_id_that_is_sent_again_while_it_is_parked_runs_twice_as_in_celery(cel
 
 TOKEN_AT_ANY_MOMENT = """
 import itertools
+from jobguard._queues.celery import internals
 from jobguard._queues.celery.claims import Claims
 
+internals.rate_limit_wait = lambda *_: 1  # so that a message which is held for long keeps its turn
 waits = itertools.cycle([0.01] * 4 + [0])
 Claims.rate_limit_wait = lambda *_: next(waits)
 """
@@ -281,11 +283,12 @@ def test_a_countdown_starts_no_sooner_than_its_workers_clock_says(celery_rig):
     rig.start_worker()
     job_id = rig.submit(jobs.count, "late enough", delay=3600)
     await_parking(rig)
+    raw = rig.server.client()
+    (room,) = until(lambda: raw.pubsub_channels(f"{PREFIX}room:*"), "the worker to attend its room")
     eta = datetime.now(timezone.utc) + timedelta(seconds=1)
 
     make_overdue(rig, eta.isoformat())
-    raw = rig.server.client()
-    raw.publish(*raw.pubsub_channels(f"{PREFIX}room:*"), "")
+    raw.publish(room, "")
 
     assert rig.result(job_id) == "late enough"
     (attempt,) = rig.wait(job_id).attempts

@@ -12,13 +12,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from jobguard._model.placing import WHOLE, Booking, Gpu, Ledger, Machine, Needs, Reservation, Spot, Waiter
+from jobguard._model.placing import BYSTANDERS, WHOLE, Booking, Gpu, Ledger, Machine, Needs, Reservation, Spot, Waiter
 
 # Reserving leaves devices idle, so it waits for a job to be overtaken. A count suits jobs of seconds and of days alike.
 # Once is enough for a job that needs half a host, which chance would hardly ever leave free.
 OVERTAKINGS = 32  # it has to equal KEPT_PLACES in 3_ledger.lua
 _ROUNDING = 1e-6  # the store rounds a shortfall, and two equal hosts must not take a job from each other
-_BYSTANDERS = 200  # thousandths of a GPU that a desktop or the driver itself may take
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ def with_strangers(machine: Machine, ledger: Ledger, before: Machine | None = No
         if freed := _booked(gpu, ledger.just_freed):  # the reading may be older, so earlier answers decide the doubt
             known = gpu.foreign_in([*ledger.just_freed, before] if before else ledger.just_freed)
             foreign = max(foreign - freed, min(foreign, known))
-        gpus.append(replace(gpu, foreign=foreign if foreign > _BYSTANDERS else 0))
+        gpus.append(replace(gpu, foreign=foreign if foreign > BYSTANDERS else 0))
     return replace(machine, gpus=gpus)
 
 
@@ -126,6 +125,9 @@ def choose(waiters: Sequence[Waiter], machine: Machine, ledger: Ledger) -> Choic
         return Choice()
     running = [booking for booking in ledger.bookings if not booking.kept]
     taken, kept = [booking.spot for booking in running], [booking.spot for booking in ledger.bookings if booking.kept]
+    # Until the reading is surely newer than the last job's end, the next would inherit a stranger who may have left.
+    if in_doubt := [gpu for gpu in machine.gpus if gpu.foreign and gpu.foreign_in(ledger.just_freed)]:
+        taken.append(Spot(in_doubt, WHOLE))
     in_force, choice = ledger.reservation, Choice()
     # To be overtaken by more urgent jobs is what a low priority asks for.
     needy = [waiter for waiter in waiters if waiter.want.needs and machine.could_hold(waiter.want.needs)]

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from jobguard._model.options import Options
 
 WHOLE = 1000
+BYSTANDERS = 200
+"""The share of a GPU that a desktop or the driver itself may take."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,8 @@ class Gpu:
 
     def foreign_beside(self, taken: Sequence[Spot]) -> int:
         """A job that has yet to fill its share hides that much of a stranger, who is taken to be there still."""
-        return max(self.foreign, min(self.used_share, self.foreign_in(taken))) if self.used else self.foreign
+        hidden = min(self.used_share, self.foreign_in(taken)) if self.used_share > BYSTANDERS else 0
+        return max(self.foreign, hidden)
 
 
 @dataclass(frozen=True)

@@ -158,6 +158,21 @@ def test_only_what_a_stranger_leaves_is_shared_though_the_first_job_has_used_non
     assert rig.noted("has-b")["gpus"] == [0]
 
 
+def test_a_kept_process_hands_no_stranger_on_to_its_next_job(make_rig, gpus):
+    rig, kept = make_rig("rq"), {"needs_gpus": 0.5, "max_jobs_per_process": 5}
+    gpus.use(os.getpid(), 8 * GIB, gpu=0)
+    start_workers(rig, 1, **gpus.env, JOBGUARD_GPUS="0")
+    rig.release("a")
+    first = holding(rig, "a", **kept)
+    rig.wait("a")
+    gpus.use(os.getpid(), 0, gpu=0)
+    gpus.use(first["pid"], 7 * GIB, gpu=0)
+    assert holding(rig, "b", **kept)["pid"] == first["pid"]
+    start_workers(rig, 1, **gpus.env, JOBGUARD_GPUS="0")
+
+    assert holding(rig, "c", needs_gpus=0.5)["gpus"] == [0]
+
+
 def test_containers_that_count_from_zero_are_told_apart_by_uuid(make_rig, tmp_path_factory):
     rig, views = make_rig("rq"), []
     for serial in (0, 0, 1):

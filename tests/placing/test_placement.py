@@ -145,7 +145,7 @@ def seen_using(thousandths, *spots, **more):
     return with_strangers(Machine((Gpu(0, None, WHOLE, thousandths),), GIB), ledger(*spots, **more))
 
 
-@pytest.mark.parametrize(("used", "fits"), [(500, False), (600, False), (1000, False), (0, True)])
+@pytest.mark.parametrize(("used", "fits"), [(500, False), (600, False), (1000, False), (100, True)])
 def test_a_job_that_has_not_filled_its_share_hides_no_stranger(used, fits):
     first = fit(HALF, seen_using(500), [])
 
@@ -157,6 +157,13 @@ def test_nor_does_one_that_has_just_ended(used, fits):
     first = fit(HALF, seen_using(500), [])
 
     assert bool(fit(ONE, seen_using(used, just_freed=[first]), [])) == fits
+
+
+def test_no_job_inherits_a_stranger_from_one_that_has_just_ended():
+    first, following = fit(HALF, seen_using(500), []), [waiter("next", 1, HALF)]
+
+    assert choose(following, seen_using(450, just_freed=[first]), ledger(just_freed=[first])) == Choice()
+    assert choose(following, seen_using(0), ledger()).spot.gpus[0].foreign == 0
 
 
 def test_a_strangers_device_is_given_only_in_part_and_is_never_reserved():

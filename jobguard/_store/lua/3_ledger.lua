@@ -208,8 +208,12 @@ local function take_over_kept(mine, kept, bookings, state)
     save_booking(args.host, other)
   end
   call('HDEL', ledger_key(args.host), kept.token)
-  if not same_devices(mine.spot, kept.spot) then call('PUBLISH', host_key(args.host), '') end
-  mine.spot, kept.spot = kept.spot, {gpus = {}, share = 0, memory = 0}
+  -- On the same devices the job keeps its own spot, which says what strangers have of them now.
+  if not same_devices(mine.spot, kept.spot) then
+    mine.spot = kept.spot
+    call('PUBLISH', host_key(args.host), '')
+  end
+  kept.spot = {gpus = {}, share = 0, memory = 0}
   return true
 end
 
