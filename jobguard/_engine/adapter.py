@@ -20,6 +20,7 @@ from jobguard._engine.steps import Settling
 from jobguard._model.errors import ConfigError
 from jobguard._model.options import Layer, Options, changed
 from jobguard._model.placing import WHOLE, Lodging
+from jobguard._process import tree
 from jobguard._process.messages import News, Report
 from jobguard._process.plan import Limits, ShutdownFlag
 from jobguard._process.supervisor import Link
@@ -87,6 +88,8 @@ class Adapter(Protocol):
 
     store: Store
     shutdown: ShutdownFlag | None = None
+    is_successor: bool = False
+    """The process that ran the attempt has died. If it was one of a pool, the worker's main process may live on."""
     tick: float = 1.0
     """The longest time between two calls of `on_tick`."""
     places: bool = True
@@ -99,10 +102,15 @@ class Adapter(Protocol):
 
     def is_shutting_down(self) -> bool | None:
         """Whether the worker is. None if there is no worker to ask."""
-        return None if self.shutdown is None else bool(self.shutdown.level)
+        if self.shutdown is None:
+            return None
+        if self.is_successor and not tree.is_alive(self.shutdown.owner) and not self.shutdown.level:
+            return None
+        return bool(self.shutdown.level)
 
     def is_shut_down_cold(self) -> bool:
-        return self.shutdown is not None and self.shutdown.level == ShutdownFlag.COLD
+        """A successor is in no hurry, since nobody waits for it to exit."""
+        return not self.is_successor and self.shutdown is not None and self.shutdown.level == ShutdownFlag.COLD
 
     def keeps_waiting(self, waited: float) -> bool:
         """Called while an earlier attempt at this id holds the lease."""
@@ -124,8 +132,8 @@ class Adapter(Protocol):
         """Redis has come back without the job's record, which has been written again. Any thread may call this."""
         return
 
-    def review(self, report: Report, *, orphaned: bool) -> Report:
-        """Add what only the adapter can know of an ending. `orphaned` says that the worker has died."""
+    def review(self, report: Report) -> Report:
+        """Add what only the adapter can know of an ending."""
         return report
 
     def explain_death(self) -> Cancel | None:

@@ -77,7 +77,7 @@ class Attempt:
         self.stops = Stops(self.lease, self.label)
         self._journal = Journal(self.lease)
         self._death: Cancel | None = None
-        self._orphaned = self._withdrawn = False
+        self._withdrawn = False
 
     @property
     def assignment(self) -> Assignment:
@@ -280,7 +280,7 @@ class Attempt:
     def _connect(self, link: Link) -> None:
         self.stops.connect(link)
         self._send_overrides(link)
-        if not self._orphaned:
+        if not self.adapter.is_successor:
             self.adapter.on_link(link)
 
     def on_tick(self, link: Link) -> None:
@@ -309,7 +309,7 @@ class Attempt:
             self.lease.note(cause=self._explained(news.cause, ""))
         if news.declared is not None:
             self._on_declared(link, news.declared)
-        if not self._orphaned:
+        if not self.adapter.is_successor:
             self.adapter.on_news(news)
         self._journal.add(news)
 
@@ -320,7 +320,7 @@ class Attempt:
 
     def declare(self, declared: Layer) -> None:
         """Take up the options that the job's code has."""
-        is_news, self.declared = self.declared is None and not self._orphaned, declared
+        is_news, self.declared = self.declared is None and not self.adapter.is_successor, declared
         resolved = options.resolve(options.environment_layer(), declared, self.assignment.overrides)
         self._given = replace(self._given, options=resolved, declares=False)
         if is_news and not self.is_misplaced:
@@ -349,7 +349,7 @@ class Attempt:
             link.stop(Ending(State.FAILED, "bad-options", str(error)), 0)
             return
         has_wrong_gpus = self.is_misplaced or visible != self.assignment.visible_gpus
-        self._withdrawn = has_wrong_gpus or (not self._orphaned and not self.suits_process(resolved))
+        self._withdrawn = has_wrong_gpus or (not self.adapter.is_successor and not self.suits_process(resolved))
         link.set_limits(self.assignment.limits, spawn=spawn, withdrawn=self._withdrawn)
 
     def _explained(self, ending: Ending, aftermath: str) -> Ending:
@@ -363,7 +363,7 @@ class Attempt:
         meant = report.outcome.interpretation
         if report.own and meant.ending:
             report = replace(report, ending=meant.ending)
-        report = self.adapter.review(report, orphaned=self._orphaned)
+        report = self.adapter.review(report)
         ending, meant = self._explained(report.ending, report.aftermath), report.outcome.interpretation
         if ending.state == State.KILLED_BY_USER and ending.reason != "cancel":
             ending = clearing_memory(ending, report.evidence)
@@ -420,7 +420,7 @@ class Attempt:
 
     def take_over(self, link: Link) -> None:
         """Carry on inside the guardian, once the worker has died: keep the lease until the tree is gone."""
-        inherited, self._orphaned, self.adapter.shutdown = self.lease, True, None
+        inherited, self.adapter.is_successor = self.lease, True
         self.lease = Lease(
             heartbeat_for(self.store), self.job, inherited.delivery, inherited.policy, token=inherited.token
         )

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from jobguard._model.dispositions import Asked, Disposition, Rerun, Tell
+from jobguard._model.dispositions import MAY_BE_SHUTDOWN, Asked, Disposition, Rerun, Tell
 from jobguard._model.options import Options
 from jobguard._model.settings import Settings
 from jobguard._model.states import NOT_RAM, Ending, State
@@ -19,8 +19,6 @@ from jobguard._store.stored import Stored
 
 _LONGEST_BACKOFF = 600.0
 _MOST_DOUBLINGS = 20
-# How a job ends if a service manager's signal reaches it, or kills its RQ work horse, before the worker has told it.
-MAY_BE_SHUTDOWN = ("signal", "worker-lost")
 
 # A job that was told to stop may have saved its work and asked for a retry. Its other requests went unfinished.
 _HOLD_AFTER_A_STOP = (Asked.SENT, Asked.RETRY, Asked.SPENT_RETRY, Asked.NO_RETRY)

@@ -68,7 +68,7 @@ def make_slots(
 ) -> Slots:
     def successor(link: Callable[[str], Link], data: bytes) -> None:
         handover: _Handover = pickle.loads(data)
-        attempt = Attempt(_Orphan(store, settling), handover.assignment, token=handover.token)
+        attempt = Attempt(_Orphan(store, settling, shutdown), handover.assignment, token=handover.token)
         lease, stored = attempt.lease, handover.stored
         lease.run, lease.number, lease.stored = stored.run, stored.attempts, stored
         attempt.take_over(link(attempt.label))
@@ -87,8 +87,8 @@ class _Handover:
 
 
 class _Orphan(Adapter):
-    def __init__(self, store: Store, settling: Callable[[], Settling]) -> None:
-        self.store, self._settling = store, settling
+    def __init__(self, store: Store, settling: Callable[[], Settling], shutdown: ShutdownFlag) -> None:
+        self.store, self._settling, self.shutdown = store, settling, shutdown
 
     def settling(self) -> Settling:
         return self._settling()

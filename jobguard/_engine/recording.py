@@ -17,7 +17,7 @@ from typing import Any
 from jobguard._engine import disposition
 from jobguard._engine.adapter import Adapter
 from jobguard._engine.closing import Decision
-from jobguard._model.dispositions import Disposition, Rerun
+from jobguard._model.dispositions import MAY_BE_SHUTDOWN, Disposition, Rerun
 from jobguard._model.states import Ending, State
 from jobguard._process.ending.faults import is_gpu_fault
 from jobguard._process.messages import Report
@@ -104,7 +104,7 @@ class Recording:
         A service manager signals every process of the worker, one after another. A job that stops promptly can have
         ended before the worker's main process has had its signal, or has been scheduled to handle it.
         """
-        if not (self._policy.requeues and ending.reason in disposition.MAY_BE_SHUTDOWN):
+        if not (self._policy.requeues and ending.reason in MAY_BE_SHUTDOWN):
             return False
         deadline = time.monotonic() + _SIGNAL_SPREAD
         if (answer := self._adapter.is_shutting_down()) is False:

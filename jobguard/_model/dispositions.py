@@ -9,6 +9,9 @@ from typing import Any
 
 from jobguard._model.states import Ending
 
+MAY_BE_SHUTDOWN = ("signal", "worker-lost")
+"""How a job ends if a service manager's signal reaches it, or kills a pool process or work horse, too soon."""
+
 
 class Asked(Enum):
     """What a job asked of its queue as it ended."""

@@ -146,6 +146,11 @@ class ShutdownFlag:
                 self._shared, self.address = mmap.mmap(file.fileno(), 1), address
 
     @property
+    def owner(self) -> int:
+        """The process that raises it."""
+        return int(self.address.split("/")[2])
+
+    @property
     def level(self) -> int:
         return self._shared[0]
 

@@ -157,11 +157,16 @@ def test_a_job_that_leaves_by_its_own_handler_before_its_guardian_has_looked_is_
     assert rig.result(job_id) == "whole"
 
 
-def test_a_job_that_had_its_signal_first_and_is_killed_as_it_saves_is_requeued(celery_rig):
+def pool_process(job):
+    return psutil.Process(job["parent"]).ppid()
+
+
+@pytest.mark.parametrize("first", [lambda job: job["pid"], pool_process], ids=["the job", "its pool process"])
+def test_a_job_that_had_its_signal_first_and_is_killed_as_it_saves_is_requeued(celery_rig, first):
     rig = celery_rig
     worker = rig.start_worker()
     job_id = rig.submit(jobs.cooperate, "go", "saved", on_shutdown="requeue", grace=600)
-    os.kill(rig.noted("started")["pid"], signal.SIGTERM)
+    os.kill(first(rig.noted("started")), signal.SIGTERM)
     rig.reached(job_id, lambda record: record.state == "stopping")
     worker.signal(signal.SIGTERM)
     rig.reached(job_id, lambda record: record.reason == "worker-shutdown")
@@ -183,6 +188,28 @@ def test_it_is_requeued_if_the_job_has_its_signal_and_stops_before_the_worker_ha
 
     record = rig.reached(job_id, lambda record: record.attempts[-1].ended_at)
     assert (record.state, record.attempts[-1].state) == ("queued", "aborted")
+
+
+def test_or_if_its_pool_process_dies_of_the_signal_before_the_worker_has_its_own(celery_rig):
+    rig = celery_rig
+    worker = rig.start_worker_importing("tests.apps.wide_signal_spread")
+    job_id = rig.submit(jobs.cooperate, on_shutdown="requeue")
+
+    os.kill(pool_process(rig.noted("started")), signal.SIGTERM)
+    worker.logged("It is requeued if its worker shuts down now")
+    worker.signal(signal.SIGTERM)
+
+    record = rig.reached(job_id, lambda record: record.attempts[-1].ended_at)
+    assert (record.state, record.attempts[-1].state) == ("queued", "aborted")
+
+
+def test_a_pool_process_that_dies_alone_is_no_shutdown(celery_rig):
+    celery_rig.start_worker()
+    job_id = celery_rig.submit(jobs.cooperate, on_shutdown="requeue")
+
+    os.kill(pool_process(celery_rig.noted("started")), signal.SIGTERM)
+
+    assert endings(celery_rig.wait(job_id)) == [("aborted", "worker-lost")]
 
 
 def test_a_signal_to_the_job_alone_is_no_shutdown(celery_rig):

@@ -17,7 +17,7 @@ from enum import Enum, auto
 
 from jobguard._job import clocks, shared_page
 from jobguard._model import threads
-from jobguard._model.dispositions import Tell
+from jobguard._model.dispositions import MAY_BE_SHUTDOWN, Tell
 from jobguard._model.states import Ending, State
 from jobguard._model.units import format_size
 from jobguard._process import inspection, messages
@@ -326,8 +326,9 @@ class Watch:
         cause, stopper, is_cold = self._shutdown_cause(), self.stopper, self._shutdown_is_cold()
         if self._check_orphaned():
             self.stop_for_workers_death()
-        if cause and self.limits.on_shutdown == "requeue" and stopper.cause and stopper.cause.reason == "signal":
-            # The job had a service manager's signal first. If all are killed, the cause on record decides a requeue.
+        if cause and self.limits.on_shutdown == "requeue" and stopper.cause and stopper.cause.reason in MAY_BE_SHUTDOWN:
+            # A service manager's signal reached the job, or its pool's process, before the worker had handled its own.
+            # If all are killed, the cause on record decides a requeue.
             stopper.cause = cause
         if self.ended:
             if is_cold or self.line.nobody_listens:

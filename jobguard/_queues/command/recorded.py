@@ -60,8 +60,8 @@ class CommandAdapter(Adapter):
     def on_tick(self) -> None:
         self._relay.on_tick()
 
-    def review(self, report: Report, *, orphaned: bool) -> Report:
-        self.report = replace(report, outcome=NO_RETRY) if orphaned else reviewed(report, self._relay)
+    def review(self, report: Report) -> Report:
+        self.report = replace(report, outcome=NO_RETRY) if self.is_successor else reviewed(report, self._relay)
         return self.report
 
 

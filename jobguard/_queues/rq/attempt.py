@@ -177,7 +177,7 @@ class RqAdapter(Adapter):
         except RedisError as error:
             log.warning("Could not write RQ's record of job %s again: %r", mention(self.job.id), error)
 
-    def review(self, report: Report, *, orphaned: bool) -> Report:
+    def review(self, report: Report) -> Report:
         self.death = hooks.Death.of(report)
         return report
 
@@ -234,10 +234,10 @@ class StockWorkerAdapter(RqAdapter):
         elif self.shutdown and internals.is_asked_to_stop(self.worker):
             self.shutdown.raise_to(ShutdownFlag.WARM)
 
-    def review(self, report: Report, *, orphaned: bool) -> Report:
+    def review(self, report: Report) -> Report:
         """A stock worker fails the job of a dead horse, or retries it, and has no use for what the job gave."""
-        if not (orphaned and self.in_horse):
-            return super().review(report, orphaned=orphaned)
+        if not (self.is_successor and self.in_horse):
+            return super().review(report)
         if report.ending.state == State.SUCCEEDED or report.ending.reason == "retry":
             message = "The worker's process died. The job had finished, but its result was lost with the worker."
             report = replace(report, ending=Ending(State.ABORTED, "worker-lost", message))
