@@ -29,6 +29,20 @@ def test_a_job_that_an_outage_and_a_cold_shutdown_keep_from_starting_is_sent_aga
     assert rig.result(job_id) == 7
 
 
+def test_so_is_one_whose_pool_process_a_service_manager_ends_before_its_start(celery_rig):
+    rig = celery_rig
+    worker = rig.start_worker(TEST_PRELOAD=FAULTY, TEST_STORE_FAULTS="start=away")
+    job_id = rig.submit(jobs.echo, 7)
+    rig.noted("start")
+    until(lambda: (rig.app.control.inspect([worker.name], timeout=2).active() or {}).get(worker.name), "its acceptance")
+
+    worker.signal_all(signal.SIGTERM)
+    worker.wait()
+
+    rig.start_worker()
+    assert rig.result(job_id) == 7
+
+
 @ARRANGEMENTS
 def test_a_job_whose_start_the_store_rejects_fails_in_both_records(celery_rig, start_method):
     rig, store = celery_rig, store_for(celery_rig.server.url)

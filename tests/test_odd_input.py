@@ -3,6 +3,7 @@
 import contextlib
 import signal
 
+import psutil
 import pytest
 import rq
 from hypothesis import given, settings
@@ -196,6 +197,25 @@ def test_nor_does_a_shutdown_while_it_waits(full_rig):
     worker.signal(signal.SIGTERM)
 
     worker.logged("The job had not started")
+    (rig.folder / "at-the-limit").unlink()
+    rig.start_worker()
+    assert [rig.result(job_id) for job_id in job_ids] == sorted(rig.lines("ran")) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("start_method", ["auto", "fork"])
+def test_nor_does_one_that_ends_celerys_pool_process_as_it_waits(celery_rig, start_method):
+    rig = celery_rig
+    worker = start_refusing(rig, f"import tests.apps.wide_signal_spread\n{REFUSES_FORKS}")
+    rig.wait(rig.submit(jobs.echo))
+    rig.release("at-the-limit")
+    job_ids = [rig.submit(jobs.count, number, start_method=start_method) for number in range(4)]
+    worker.logged("can't start a process")
+
+    psutil.Process(worker.pid).children()[0].terminate()
+    worker.logged("It is requeued if its worker shuts down now")
+    worker.signal(signal.SIGTERM)
+
+    worker.wait()
     (rig.folder / "at-the-limit").unlink()
     rig.start_worker()
     assert [rig.result(job_id) for job_id in job_ids] == sorted(rig.lines("ran")) == [0, 1, 2, 3]

@@ -78,6 +78,8 @@ class Attempt:
         self._journal = Journal(self.lease)
         self._death: Cancel | None = None
         self._withdrawn = False
+        self._is_seen_to = False
+        """A guardian may have the job, or its ending is being recorded."""
 
     @property
     def assignment(self) -> Assignment:
@@ -220,8 +222,10 @@ class Attempt:
         holding_back = HoldingBack(self.label, self._may_hold_back)
         while True:
             try:
+                self._is_seen_to = True
                 return self._watch(start)
             except _NoProcess as refusal:
+                self._is_seen_to = False
                 if not (self.job.scope and holding_back.wait_after(refusal.error)):  # a command's user is waiting
                     cause = self.stops.cause
                     return self._end_unstarted(cause, _NO_PROCESS) if cause else self.refuse(refusal.error)
@@ -231,6 +235,17 @@ class Attempt:
         requeues = cause.reason == "worker-shutdown" and bool(self.job.scope)
         ending = replace(cause, message=f"{cause.message} The job had not started, since {why}.")
         return self._finish(Report(ending), requeues=requeues)
+
+    def leave_unstarted(self) -> None:
+        """For a process that a signal is ending. A job that no guardian has yet would have no successor either."""
+        if self._is_seen_to or not self.lease.number:
+            return
+        ending = Ending(State.ABORTED, "worker-lost", "The worker's process was stopped before the job had started.")
+        try:
+            if self._finish(Report(ending), requeues=True):
+                self.let_go(written=False)
+        except StoreUnavailable as error:
+            log.debug("Job %s is left to its lease. %s", self.label, error)
 
     def _may_hold_back(self) -> bool:
         self.adapter.on_tick()
@@ -384,6 +399,7 @@ class Attempt:
         return self._recording(report).decide()
 
     def _finish(self, report: Report, *, requeues: bool = False) -> Conclusion | None:
+        self._is_seen_to = True
         recording = self._recording(report, requeues=requeues)
         self.is_process_kept = report.kept
         if self.tenancy:

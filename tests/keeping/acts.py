@@ -179,6 +179,11 @@ def fail_then_hold():
     return jobs.fail() if _number() == 1 else jobs.hold()
 
 
+def hold_after_failure(job, connection, *failure):
+    jobs.note("failing", os.getpid())
+    jobs._wait_for("failed")
+
+
 def note_recalled(job, connection, *failure):
     jobs.note("recalled", jobguard.recall("step"))
 

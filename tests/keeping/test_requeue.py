@@ -9,6 +9,7 @@ import pytest
 import rq
 
 from tests.apps import jobs
+from tests.keeping import acts
 from tests.keeping.driving import endings, submit
 from tests.placing.driving import start_workers, waiting
 from tests.support.setups import set_up
@@ -201,6 +202,21 @@ def test_or_if_its_pool_process_dies_of_the_signal_before_the_worker_has_its_own
 
     record = rig.reached(job_id, lambda record: record.attempts[-1].ended_at)
     assert (record.state, record.attempts[-1].state) == ("queued", "aborted")
+
+
+def test_or_if_a_stock_work_horse_has_its_signal_only_once_the_job_has_stopped(make_rig):
+    rig, callback = make_rig("rq-stock"), rq.Callback(acts.hold_after_failure, timeout=600)
+    worker = rig.start_worker()
+    job_id = submit(rig, "train", "long", on_shutdown="requeue", enqueue={"on_failure": callback})
+    rig.noted("seen")
+    worker.signal(signal.SIGTERM)
+
+    os.kill(rig.noted("failing"), signal.SIGTERM)
+
+    rig.release("failed")
+    rig.release("long")
+    rig.start_worker()
+    assert rig.wait(job_id).state == "succeeded"
 
 
 def test_a_pool_process_that_dies_alone_is_no_shutdown(celery_rig):

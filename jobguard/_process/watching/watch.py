@@ -329,7 +329,7 @@ class Watch:
         if cause and self.limits.on_shutdown == "requeue" and stopper.cause and stopper.cause.reason in MAY_BE_SHUTDOWN:
             # A service manager's signal reached the job, or its pool's process, before the worker had handled its own.
             # If all are killed, the cause on record decides a requeue.
-            stopper.cause = cause
+            stopper.cause = replace(cause, message=f"{stopper.cause.message} {cause.message}")
         if self.ended:
             if is_cold or self.line.nobody_listens:
                 stopper.kill_at = min(stopper.kill_at, time.monotonic() + ShutdownFlag.COLD_GRACE)

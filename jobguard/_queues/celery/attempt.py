@@ -149,6 +149,9 @@ def trace_in_slot(task: Task, call: Call, cutter: Cutter) -> Traced | None:
         return internals.traced_failure(refusal)
     except StoreUnavailable as error:  # an outage during a cold shutdown, or a rejection after the start
         return internals.traced_failure(LeftToLease(str(error)))
+    except SystemExit:  # which a pool's process raises on a SIGTERM
+        attempt.leave_unstarted()
+        raise
     finally:  # or a fault of ours would leave the job running for as long as this process lives
         attempt.lease.heartbeat.drop(attempt.lease)
     if served is None:
@@ -191,6 +194,9 @@ def run_function_alone(task: Task, call: Callable[[], object]) -> object:
     except StoreUnavailable as error:  # as in `trace_in_slot`
         attempt.lease.heartbeat.drop(attempt.lease)
         raise LeftToLease(str(error)) from None
+    except SystemExit:
+        attempt.leave_unstarted()
+        raise
     if conclusion is None:
         raise Ignore("jobguard: the attempt had been given up")
     closing, outcome = attempt.closing(conclusion), conclusion.report.outcome

@@ -16,7 +16,7 @@ from jobguard._model.states import Ending, State
 from jobguard._model.text import sentence
 from jobguard._process.ending.outcome import describe
 from jobguard._queues.celery import envelope, internals, tracing
-from jobguard._queues.celery.attempt import LeftToLease
+from jobguard._queues.celery.attempt import SHUTDOWN, LeftToLease
 from jobguard._queues.celery.claims import Claim, revoke_request
 
 log = logging.getLogger("jobguard")
@@ -86,7 +86,10 @@ class GuardedRequest(_Base):  # type: ignore[misc]
                 error,
             )
             message = f"The worker's process died before it could start the job: {sentence(describe(error))}"
-            self._claim.abandon(Ending(State.ABORTED, "worker-lost", message), written=False)
+            if SHUTDOWN.level:  # a service manager signals the pool's processes too
+                self._claim.hand_back()
+            else:
+                self._claim.abandon(Ending(State.ABORTED, "worker-lost", message), written=False)
             return self._claim.free_when_ended()
         try:
             return super().on_failure(exc_info, *args, **kwargs)

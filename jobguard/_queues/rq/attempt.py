@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import signal
 import threading
 import time
 from collections.abc import Callable
@@ -236,6 +237,9 @@ class StockWorkerAdapter(RqAdapter):
 
     def review(self, report: Report) -> Report:
         """A stock worker fails the job of a dead horse, or retries it, and has no use for what the job gave."""
+        if self.in_horse and not self.is_successor and self.attempt.lease.policy.requeues:
+            # The guardian is about to go. A service manager's signal must not end the one process that can resend it.
+            signal.signal(signal.SIGTERM, lambda *_: None)
         if not (self.is_successor and self.in_horse):
             return super().review(report)
         if report.ending.state == State.SUCCEEDED or report.ending.reason == "retry":
