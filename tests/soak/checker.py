@@ -115,14 +115,22 @@ def _check_runs(events):
 def _check_plain(events, in_queue, faults):
     """A plain Celery task runs once and has its result, unless a fault strikes the worker as it has the task."""
 
+    def receiver(moment):
+        return [one["worker"] for one in events["received"] if one["at"] <= moment][-1:]
+
+    def meets_shutdown(moment):
+        """Stock Celery, too, may not acknowledge a task that its pool takes just as a warm shutdown begins."""
+        theirs = [f for f in faults if f["name"] == "shut_down" and f["worker"] in receiver(moment)]
+        return any(abs(shutdown["from"] - moment) < _PLAIN_TAKES for shutdown in theirs)
+
     def is_struck(since, until):
         """For the worker that was the last to receive it by then."""
-        workers = [one["worker"] for one in events["received"] if one["at"] <= since][-1:]
+        workers = receiver(since)
         theirs = timeline.holding_up(faults, workers)
         return bool(workers) and any(timeline.overlaps(f, since - timeline.RECOVERY, until) for f in theirs)
 
     for ran in events["ran"][:-1]:  # its acknowledgement may be lost
-        if not is_struck(ran["at"], ran["at"] + _PLAIN_TAKES):
+        if not (is_struck(ran["at"], ran["at"] + _PLAIN_TAKES) or meets_shutdown(ran["at"])):
             yield "unrequested run", f"a plain task ran {len(events['ran'])} times"
     if tuple(in_queue) != ("ok", events["submit plain"][0]["job"]):
         signs = [one["at"] for one in events["received"] + events["ran"]]
