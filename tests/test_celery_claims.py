@@ -1,5 +1,6 @@
-"""A store that fails between a Celery job's claim and its start costs neither the job nor the worker."""
+"""A store that fails, or a shutdown, between a Celery job's claim and its start costs neither job nor worker."""
 
+import os
 import signal
 
 import pytest
@@ -41,6 +42,44 @@ def test_so_is_one_whose_pool_process_a_service_manager_ends_before_its_start(ce
 
     rig.start_worker()
     assert rig.result(job_id) == 7
+
+
+HOLDS_AFTER = """
+import os
+from tests.apps import jobs
+from {module} import {owner}
+
+stock, main = {owner}.{method}, os.getpid()
+
+def hold_after(self, *args, **kwargs):
+    result = stock(self, *args, **kwargs)
+    if {condition}:
+        jobs.hold("never")
+    return result
+
+{owner}.{method} = hold_after
+"""
+MOMENTS = {
+    "before the store's answer": ("jobguard._store.lease", "Lease", "_take", "args[0] == 'start'"),
+    "before the guardian's order": ("jobguard._process.supervisor", "Supervised", "__init__", "os.getpid() != main"),
+}
+
+
+@ARRANGEMENTS
+@pytest.mark.parametrize(("module", "owner", "method", "condition"), MOMENTS.values(), ids=MOMENTS)
+def test_or_just_after_its_start(celery_rig, start_method, module, owner, method, condition):
+    rig, source = celery_rig, HOLDS_AFTER.format(module=module, owner=owner, method=method, condition=condition)
+    (rig.folder / "holding.py").write_text(f"import tests.apps.wide_signal_spread\n{source}")
+    worker = rig.start_worker_importing("holding")
+    job_id = rig.submit(jobs.count, "once", start_method=start_method)
+
+    os.kill(rig.noted("started")["pid"], signal.SIGTERM)
+    worker.logged("It is requeued if its worker shuts down now")
+    worker.signal(signal.SIGTERM)
+    worker.wait()
+
+    rig.start_worker()
+    assert [rig.result(job_id)] == rig.lines("ran") == ["once"]
 
 
 @ARRANGEMENTS

@@ -206,12 +206,13 @@ def test_nor_does_a_shutdown_while_it_waits(full_rig):
 def test_nor_does_one_that_ends_celerys_pool_process_as_it_waits(celery_rig, start_method):
     rig = celery_rig
     worker = start_refusing(rig, f"import tests.apps.wide_signal_spread\n{REFUSES_FORKS}")
+    (pool,) = psutil.Process(worker.pid).children()
     rig.wait(rig.submit(jobs.echo))
     rig.release("at-the-limit")
     job_ids = [rig.submit(jobs.count, number, start_method=start_method) for number in range(4)]
     worker.logged("can't start a process")
 
-    psutil.Process(worker.pid).children()[0].terminate()
+    pool.terminate()
     worker.logged("It is requeued if its worker shuts down now")
     worker.signal(signal.SIGTERM)
 

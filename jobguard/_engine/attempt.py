@@ -41,13 +41,14 @@ from jobguard._store.heartbeat import heartbeat_for
 from jobguard._store.lease import Admission, Lease
 from jobguard._store.outages import through_outage
 from jobguard._store.requests import Cancel, Policy
-from jobguard._store.stored import Stored
+from jobguard._store.stored import Phase, Stored
 
 log = logging.getLogger("jobguard")
 
 _JUST_NOW = 5.0
 _BETWEEN_MISSES = 0.5
 _NO_PROCESS, _NO_DEVICES = "its host could start no process", "another process still had its GPUs or RAM"
+_LEFT_UNSTARTED = Ending(State.ABORTED, "worker-lost", "The worker's process ended before the job had started.")
 
 
 class Withdrawn(Exception):
@@ -222,7 +223,6 @@ class Attempt:
         holding_back = HoldingBack(self.label, self._may_hold_back)
         while True:
             try:
-                self._is_seen_to = True
                 return self._watch(start)
             except _NoProcess as refusal:
                 self._is_seen_to = False
@@ -238,14 +238,19 @@ class Attempt:
 
     def leave_unstarted(self) -> None:
         """For a process that a signal is ending. A job that no guardian has yet would have no successor either."""
-        if self._is_seen_to or not self.lease.number:
-            return
-        ending = Ending(State.ABORTED, "worker-lost", "The worker's process was stopped before the job had started.")
         try:
-            if self._finish(Report(ending), requeues=True):
+            if not self._is_seen_to and self._has_begun() and self._finish(Report(_LEFT_UNSTARTED), requeues=True):
                 self.let_go(written=False)
         except StoreUnavailable as error:
             log.debug("Job %s is left to its lease. %s", self.label, error)
+
+    def _has_begun(self) -> bool:
+        """The store may have begun the attempt, and the signal have come before its answer."""
+        lease = self.lease
+        stored = None if lease.number else self.store.read_run(lease.run)
+        if stored and stored.token == lease.token and stored.phase == Phase.RUNNING:
+            lease.stored, lease.number = stored, stored.attempts
+        return bool(lease.number)
 
     def _may_hold_back(self) -> bool:
         self.adapter.on_tick()
@@ -262,6 +267,7 @@ class Attempt:
             raise _NoProcess(error) from error
         log.debug("Job %s: its guardian is process %d.", self.label, supervised.guardian.pid)
         try:
+            self._is_seen_to = True
             with supervised:
                 self._withdrawn = False
                 self._connect(supervised)
@@ -454,7 +460,8 @@ class Attempt:
         self.stops.try_to_record()
         while (report := link.listen(self._hear)) is None:
             self._save_journal()
-        if self._finish(report):
+        is_unstarted = bool(report.no_process and self.job.scope)  # the worker would have waited, and tried again
+        if self._finish(Report(_LEFT_UNSTARTED) if is_unstarted else report, requeues=is_unstarted):
             self.let_go(written=report.written)
             if settling := self.adapter.settling():
                 Settler(self.store, settling, notifies=False).see_through(self.lease.run)

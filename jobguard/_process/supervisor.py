@@ -89,15 +89,15 @@ class Link:
 
 
 class Supervised(Link):
-    """A running job. Leaving its `with` block lets the guardian go on, so the ending is recorded inside it."""
+    """A job that starts with its `with` block. Leaving that lets the guardian go on, so record the ending inside it."""
 
     def __init__(self, guardian: GuardianHandle, order: Order, label: str) -> None:
         super().__init__(guardian.connection, order, label)
         self.guardian = guardian
         self._report: Report | None = None
-        self._channel.send(order)
 
     def __enter__(self) -> Supervised:
+        self._channel.send(self._order)
         return self
 
     def __exit__(self, *exception: object) -> None:

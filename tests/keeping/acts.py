@@ -180,6 +180,11 @@ def fail_then_hold():
 
 
 def hold_after_failure(job, connection, *failure):
+    helper = multiprocessing.get_context("fork").Process(target=jobs.hold, args=["never"])
+    helper.start()
+    jobs._wait_for("started.notes")
+    helper.terminate()  # the horse may ignore a SIGTERM by now, but its forks must not
+    helper.join()
     jobs.note("failing", os.getpid())
     jobs._wait_for("failed")
 

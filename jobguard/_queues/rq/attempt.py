@@ -240,6 +240,7 @@ class StockWorkerAdapter(RqAdapter):
         if self.in_horse and not self.is_successor and self.attempt.lease.policy.requeues:
             # The guardian is about to go. A service manager's signal must not end the one process that can resend it.
             signal.signal(signal.SIGTERM, lambda *_: None)
+            os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
         if not (self.is_successor and self.in_horse):
             return super().review(report)
         if report.ending.state == State.SUCCEEDED or report.ending.reason == "retry":
