@@ -337,7 +337,9 @@ def test_the_checker_lets_only_a_fault_end_a_guarded_worker_that_has_begun_to_wo
         (("kill_container", 10, 11, 1), True),
         (("kill_container", 10, 11, 2), False),
         (("kill_container", 30, 31, 1), False),
-        (("shut_down", 10, 11, 1), False),
+        (("shut_down", 10, 11, 1), "a repeat"),
+        (("shut_down", 10, 11, 2), False),
+        (("shut_down", 5, 11, 1), False),
     ],
 )
 def test_the_checker_excuses_a_plain_task_only_for_a_fault_of_its_own_worker(runs, breach, fault, excuses):
@@ -348,6 +350,7 @@ def test_the_checker_excuses_a_plain_task_only_for_a_fault_of_its_own_worker(run
         story.note("ran", "task", 10)
         story.evidence.queue["task"] = "ok", "task"
     story.fault(*fault)
+    excuses = runs > 1 if excuses == "a repeat" else excuses
 
     assert story.breaches() == ([] if excuses else [breach])
 
