@@ -146,6 +146,42 @@ with supervise(Plan(Step(), Terms(Limits(max_runtime=30), cgroups=False), "alway
     assert ran.stdout.strip() == "succeeded", ran.stderr
 
 
+HOLDS_REDIS_LOCKS_AT_EACH_FORK = """
+import gc, os, threading
+
+worker, fork = os.getpid(), os.fork
+
+def fork_while_another_thread_holds_them():
+    if os.getpid() != worker:
+        return fork()
+    holding, forked = threading.Event(), threading.Event()
+    owners = [one for one in gc.get_objects() if type(one).__name__ in ("ConnectionPool", "EventDispatcher")]
+
+    def hold():
+        held = [one._lock for one in owners if hasattr(one, "_lock") and one._lock.acquire(timeout=1)]
+        holding.set()
+        forked.wait()
+        for lock in held:
+            lock.release()
+
+    threading.Thread(target=hold, name="jobguard-test").start()
+    holding.wait()
+    if pid := fork():
+        forked.set()
+    return pid
+
+os.fork = fork_while_another_thread_holds_them
+"""
+
+
+def test_neither_a_step_nor_a_job_is_hung_by_a_thread_that_is_using_rqs_client(make_rig):
+    rig = make_rig("rq")
+    (rig.folder / "holding.py").write_text(HOLDS_REDIS_LOCKS_AT_EACH_FORK)
+    rig.start_worker_importing("holding")
+
+    assert rig.result(rig.submit(jobs.fail_until_attempt, 2, retry_on={"failed": 1}))["number"] == 2
+
+
 def test_a_crash_is_told_to_the_queue_with_no_warning(full_rig):
     rig = full_rig
     rig.start_worker()

@@ -120,8 +120,10 @@ def _identity(settings: Mapping[str, object]) -> dict[str, object]:
 def disown(client: redis.Redis) -> None:
     """In a forked child, close our copies of the client's sockets, which stay as they are for the parent.
 
-    A copy would keep a dead worker's blocking pop alive, and Redis would hand the next job to nobody.
+    A copy would keep a dead worker's blocking pop alive, and Redis would hand the next job to nobody. The client also
+    gets new locks: each command takes some, so another thread may have held one at the fork.
     """
+    internals.renew_locks(client)
     for inherited in internals.connections_of(client):
         try:
             inherited.disconnect()  # in another process than its maker's, this closes and doesn't shut down

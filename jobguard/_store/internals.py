@@ -6,6 +6,8 @@ Each adapter's own `internals.check` checks this table too, as a worker starts.
 from __future__ import annotations
 
 import socket
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, TypeAlias
@@ -25,6 +27,7 @@ Send: TypeAlias = Any
 
 REDIS_PY = Library("redis-py", redis.__version__)
 
+_LOCKS: dict[type, Callable[[], object]] = {type(make()): make for make in (threading.Lock, threading.RLock)}
 _CONNECTING = ("connect", "connect_check_health", "_connect", "disconnect")
 
 RELIED_ON = (
@@ -108,6 +111,18 @@ def connections_of(client: redis.Redis) -> list[Connection]:
     """Every connection of the client's pool, idle or in use. It takes no lock, so a forked child may call it."""
     kinds = ("_available_connections", "_in_use_connections", "_connections")  # the last is a blocking pool's
     return [one for kind in kinds for one in list(getattr(client.connection_pool, kind, ()))]
+
+
+def renew_locks(client: redis.Redis) -> None:
+    """In a forked child. The client, its pool and their helpers have locks, which differ from version to version."""
+    owners: list[object] = [client, client.connection_pool]
+    for owner in owners:
+        fields = getattr(owner, "__dict__", {})
+        for name, value in list(fields.items()):
+            if make := _LOCKS.get(type(value)):
+                fields[name] = make()
+            elif type(value).__module__.startswith("redis.") and not any(value is one for one in owners):
+                owners.append(value)
 
 
 def new_connection(client: redis.Redis) -> Connection:
