@@ -81,7 +81,7 @@ def room_in_ram(stored: Stored, attempt: Attempt, ledger: Ledger) -> int:
 
 def _room_on_gpus(stored: Stored, ledger: Ledger) -> int | None:
     """On the fullest of the job's devices. None unless it was given some, and their size is known."""
-    own = [gpu for one in ledger.bookings if one.job_id == stored.id and not one.kept for gpu in one.spot.gpus]
+    own = [gpu for one in ledger.running if one.job_id == stored.id for gpu in one.spot.gpus]
     others = [one.spot for one in ledger.bookings if _is_others(one, stored)]
     rooms = (gpu.memory * (WHOLE - sum(spot.share_of(gpu) for spot in others)) // WHOLE for gpu in own if gpu.memory)
     return min(rooms, default=None)

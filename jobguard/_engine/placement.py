@@ -123,7 +123,7 @@ def aside_mark(needs: Needs, machine: Machine) -> str:
 def choose(waiters: Sequence[Waiter], machine: Machine, ledger: Ledger) -> Choice:
     if not ledger.admits:
         return Choice()
-    running = [booking for booking in ledger.bookings if not booking.kept]
+    running = ledger.running
     taken, kept = [booking.spot for booking in running], [booking.spot for booking in ledger.bookings if booking.kept]
     # Until the reading is surely newer than the last job's end, the next would inherit a stranger who may have left.
     if in_doubt := [gpu for gpu in machine.gpus if gpu.foreign and gpu.foreign_in(ledger.just_freed)]:

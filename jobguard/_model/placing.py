@@ -205,3 +205,8 @@ class Ledger:
     why_closed: str | None = None
     admits: bool = True
     """False while it is drained or cordoned, but for when a trial job is due."""
+
+    @property
+    def running(self) -> list[Booking]:
+        """Without the bookings of kept processes, which give way."""
+        return [booking for booking in self.bookings if not booking.kept]

@@ -49,16 +49,16 @@ def _on_host(run: str, needs: Needs, gpus: Sequence[Gpu], ledger: Ledger) -> str
     host, reservation = one_line(ledger.host, 100), ledger.reservation
     if ledger.why_closed:
         return f"{host} takes no jobs: {one_line(ledger.why_closed, 600)}"
-    running = [booking for booking in ledger.bookings if not booking.kept]
+    taken = [booking.spot for booking in ledger.running]
     held = [
         f"{one_line(booking.job_id, 100)} has {spot_text(booking.spot)}"
-        for booking in sorted(running, key=lambda one: (one.spot.numbers, one.job_id))
+        for booking in sorted(ledger.running, key=lambda one: (one.spot.numbers, one.job_id))
         if (needs.memory and booking.spot.memory) or (needs.gpus and any(map(booking.spot.share_of, gpus)))
     ]
     strangers = [
         f"a process that is no job's is filling GPU {gpu.number}"
         for gpu in gpus
-        if needs.gpus and gpu.foreign_beside([booking.spot for booking in running])
+        if needs.gpus and gpu.foreign_beside(taken)
     ]
     text = f"On {host}, {listed([*strangers, *held], _MOST_HOLDERS)}." if held or strangers else f"{host} has room."
     if reservation:

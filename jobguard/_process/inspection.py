@@ -127,7 +127,8 @@ def share(pid: int) -> Share | None:
             files = min(files, max(0, _kilobytes(rollup, "Pss_Dirty") - anonymous - shared))
         private = max(0, _kilobytes(rollup, "Private_Dirty") - shared - files)
         in_full, lazy_in_full = _kilobytes(rollup, "Anonymous"), _kilobytes(rollup, "LazyFree")
-        if lazy := lazy_in_full:
+        lazy = 0
+        if lazy_in_full:
             lazy = round(lazy_in_full * _own_part_of_lazily_freed(pid))
             # A fork since the first look has lowered our part of those pages, and the rest would pass for being in use.
             anonymous = min(anonymous, _kilobytes(linux.read(f"/proc/{pid}/smaps_rollup"), "Pss_Anon"))

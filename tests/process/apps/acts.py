@@ -8,7 +8,6 @@ import atexit
 import ctypes
 import faulthandler
 import json
-import logging
 import logging.handlers
 import os
 import pkgutil
