@@ -128,6 +128,10 @@ class Adapter(Protocol):
         """Called again and again while the job runs. It must not block."""
         return
 
+    def on_ending(self) -> None:
+        """The job's ending is about to be recorded."""
+        return
+
     def on_restored(self) -> None:
         """Redis has come back without the job's record, which has been written again. Any thread may call this."""
         return

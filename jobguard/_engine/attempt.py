@@ -1,11 +1,10 @@
 """One attempt at a job: it joins the lease in the store to a supervised process, whatever the queue.
 
-It runs in the worker's thread that was given the job. If the worker dies, a thread of the guardian carries on with it.
+It runs in the worker's thread that was given the job. If the worker dies, `succession` carries on with it.
 """
 
 from __future__ import annotations
 
-import functools
 import logging
 import time
 from collections.abc import Callable
@@ -15,14 +14,13 @@ from jobguard._engine import disposition
 from jobguard._engine.adapter import Adapter, Assignment
 from jobguard._engine.closing import Closing, Grant
 from jobguard._engine.holding_back import HoldingBack
-from jobguard._engine.journal import Journal
-from jobguard._engine.recording import Conclusion, Recording, encoded_evidence
-from jobguard._engine.settler import Settler
+from jobguard._engine.recording import Conclusion, Recording
+from jobguard._engine.relay import Relay
 from jobguard._engine.stops import GIVEN_UP, Stops
 from jobguard._engine.tenancy import Tenancy
 from jobguard._model import options
 from jobguard._model.dispositions import Disposition
-from jobguard._model.errors import ConfigError, StoreUnavailable
+from jobguard._model.errors import ConfigError
 from jobguard._model.log_fields import mention
 from jobguard._model.options import Layer, Options
 from jobguard._model.placing import Needs, Want
@@ -33,22 +31,19 @@ from jobguard._present.attempts import clearing_memory, limits_text
 from jobguard._process import inventory
 from jobguard._process.ending.outcome import describe, not_started
 from jobguard._process.messages import Ended, News, Report
-from jobguard._process.plan import Plan, Terms, needs_answer
+from jobguard._process.plan import Terms, needs_answer
 from jobguard._process.slots import Kept
 from jobguard._process.starting import runtimes
-from jobguard._process.supervisor import Link, Supervised, supervise
+from jobguard._process.supervisor import Link, Supervised
 from jobguard._store.heartbeat import heartbeat_for
 from jobguard._store.lease import Admission, Lease
 from jobguard._store.outages import through_outage
 from jobguard._store.requests import Cancel, Policy
-from jobguard._store.stored import Phase, Stored
+from jobguard._store.stored import Stored
 
 log = logging.getLogger("jobguard")
 
-_JUST_NOW = 5.0
-_BETWEEN_MISSES = 0.5
 _NO_PROCESS, _NO_DEVICES = "its host could start no process", "another process still had its GPUs or RAM"
-_LEFT_UNSTARTED = Ending(State.ABORTED, "worker-lost", "The worker's process ended before the job had started.")
 
 
 class Withdrawn(Exception):
@@ -61,7 +56,7 @@ class _NoProcess(Exception):
 
 
 class Attempt:
-    """Call `begin`, then `run` if that says GO, then tell the queue and call `let_go`."""
+    """Call `begin`. If that says GO, `in_slot.run` or `split.run` runs it."""
 
     def __init__(self, adapter: Adapter, assignment: Assignment, *, token: str | None = None) -> None:
         self.adapter, self._given, self.store = adapter, assignment, adapter.store
@@ -76,10 +71,11 @@ class Attempt:
         self.suits_process: Callable[[Options], bool] = lambda options: True
         """Whether the job may go on in the process that it has, now that it has declared its options."""
         self.stops = Stops(self.lease, self.label)
-        self._journal = Journal(self.lease)
-        self._death: Cancel | None = None
+        self.relay = Relay(adapter, self.lease, self.label)
+        self.death: Cancel | None = None
+        """The user's request, if that is what killed the worker."""
         self._withdrawn = False
-        self._is_seen_to = False
+        self.is_seen_to = False
         """A guardian may have the job, or its ending is being recorded."""
 
     @property
@@ -198,16 +194,6 @@ class Attempt:
             warnings=[*given.warnings, *mine.warnings],
         )
 
-    def run(self, plan: Plan) -> Conclusion | None:
-        """Run the job's function alone, in a copy of this process. None if the attempt has been given up."""
-        self.move_in()
-        plan = replace(plan, terms=self.terms(plan.terms), start_method=self.assignment.options.start_method)
-        shutdown = self.adapter.shutdown
-        start = functools.partial(supervise, plan, self.label, shutdown=shutdown, successor=self.take_over)
-        if (conclusion := self.watch(plan.terms, start)) is None:
-            self.move_out()
-        return conclusion
-
     def watch(self, terms: Terms, start: Callable[[], Supervised]) -> Conclusion | None:
         """Start the job's process, wait for its end, and record that."""
         if self.assignment.fault:
@@ -225,7 +211,7 @@ class Attempt:
             try:
                 return self._watch(start)
             except _NoProcess as refusal:
-                self._is_seen_to = False
+                self.is_seen_to = False
                 if not (self.job.scope and holding_back.wait_after(refusal.error)):  # a command's user is waiting
                     cause = self.stops.cause
                     return self._end_unstarted(cause, _NO_PROCESS) if cause else self.refuse(refusal.error)
@@ -234,23 +220,7 @@ class Attempt:
         # A shutdown leaves alone the jobs that wait, and this one has done no more than they have.
         requeues = cause.reason == "worker-shutdown" and bool(self.job.scope)
         ending = replace(cause, message=f"{cause.message} The job had not started, since {why}.")
-        return self._finish(Report(ending), requeues=requeues)
-
-    def leave_unstarted(self) -> None:
-        """For a process that a signal is ending. A job that no guardian has yet would have no successor either."""
-        try:
-            if not self._is_seen_to and self._has_begun() and self._finish(Report(_LEFT_UNSTARTED), requeues=True):
-                self.let_go(written=False)
-        except StoreUnavailable as error:
-            log.debug("Job %s is left to its lease. %s", self.label, error)
-
-    def _has_begun(self) -> bool:
-        """The store may have begun the attempt, and the signal have come before its answer."""
-        lease = self.lease
-        stored = None if lease.number else self.store.read_run(lease.run)
-        if stored and stored.token == lease.token and stored.phase == Phase.RUNNING:
-            lease.stored, lease.number = stored, stored.attempts
-        return bool(lease.number)
+        return self.finish(Report(ending), requeues=requeues)
 
     def _may_hold_back(self) -> bool:
         self.adapter.on_tick()
@@ -267,12 +237,12 @@ class Attempt:
             raise _NoProcess(error) from error
         log.debug("Job %s: its guardian is process %d.", self.label, supervised.guardian.pid)
         try:
-            self._is_seen_to = True
+            self.is_seen_to = True
             with supervised:
                 self._withdrawn = False
                 self._connect(supervised)
-                report = supervised.wait(self._hear, lambda: self.on_tick(supervised), self.adapter.tick)
-                conclusion = None if self._withdrawn or report.no_process else self._finish(report)
+                report = supervised.wait(self.hear, lambda: self.on_tick(supervised), self.adapter.tick)
+                conclusion = None if self._withdrawn or report.no_process else self.finish(report)
         except BaseException:
             self.lease.heartbeat.drop(self.lease)  # the guardian carries on with it
             if self.tenancy:
@@ -290,7 +260,7 @@ class Attempt:
         """Record that the job could not be started."""
         is_config = isinstance(error, ConfigError)
         why = one_line(error if is_config else describe(error))
-        return self._finish(Report(not_started(why, bad_options=is_config)))
+        return self.finish(Report(not_started(why, bad_options=is_config)))
 
     def _log_start(self) -> None:
         limits = limits_text(self.assignment.options, self.assignment.lodging)
@@ -305,26 +275,18 @@ class Attempt:
             self.adapter.on_link(link)
 
     def on_tick(self, link: Link) -> None:
-        if time.monotonic() - self.lease.heartbeat.last_missed_beat < _JUST_NOW:
+        if self.relay.is_in_outage:
             link.excuse_outage()
-        self._save_journal()
+        self.relay.save_journal()
         self.adapter.on_tick()
 
-    def _hear(self, news: News | Ended) -> None:
+    def hear(self, news: News | Ended) -> None:
         link = self.stops.link
         assert link
         if isinstance(news, Ended):
             link.proceed(self._decide(news.report))
             return
-        if news.progress:
-            self.lease.note(progress=news.progress.encode())
-        if news.evidence:
-            self.lease.note(evidence=encoded_evidence(news.evidence), epitaph=news.epitaph)
-        if news.memory:
-            self.lease.note(memory=str(news.memory))
-        if news.remembered:
-            self.lease.note(remembered=news.remembered)
-            self._store_now("what it remembers", self.lease.beat)
+        self.relay.add(news)
         if news.cause:
             log.debug("Job %s has been told to stop. %s", self.label, news.cause.message)
             self.lease.note(cause=self._explained(news.cause, ""))
@@ -332,12 +294,6 @@ class Attempt:
             self._on_declared(link, news.declared)
         if not self.adapter.is_successor:
             self.adapter.on_news(news)
-        self._journal.add(news)
-
-    def _save_journal(self) -> None:
-        """Between two looks at the guardian's news, and never amid them: what the job remembers may be next."""
-        if self._journal.has_news and time.monotonic() - self.lease.heartbeat.last_missed_beat >= _JUST_NOW:
-            self._store_now("its log", self._journal.save)
 
     def declare(self, declared: Layer) -> None:
         """Take up the options that the job's code has."""
@@ -348,15 +304,7 @@ class Attempt:
             self._log_start()
         self.lease.change_policy(self._stored_policy())
         if self.lease.policy.retry_on or self.lease.policy.requeues:  # the job may take the worker down at once
-            self._store_now("its policy", self.lease.beat)
-
-    def _store_now(self, what: str, save: Callable[[], object]) -> None:
-        """Unless Redis is away, and this would only wait for a timeout."""
-        try:
-            if time.monotonic() - self.lease.heartbeat.last_missed_beat > _BETWEEN_MISSES:
-                save()
-        except StoreUnavailable as error:
-            log.debug("Job %s: %s is stored later. %s", self.label, what, error)
+            self.relay.store_now("its policy", self.lease.beat)
 
     def _on_declared(self, link: Link, declared: Layer) -> None:
         visible = self.assignment.visible_gpus
@@ -375,8 +323,8 @@ class Attempt:
 
     def _explained(self, ending: Ending, aftermath: str) -> Ending:
         """A worker's death that was a user's doing is recorded as that."""
-        if self._death and ending.reason == "worker-lost":
-            return replace(self._death.cause, message=self._death.text + aftermath)
+        if self.death and ending.reason == "worker-lost":
+            return replace(self.death.cause, message=self.death.text + aftermath)
         return ending
 
     def _corrected(self, report: Report) -> Report:
@@ -394,7 +342,9 @@ class Attempt:
         return replace(report, ending=ending)
 
     def _recording(self, report: Report, *, requeues: bool = False) -> Recording:
-        report = self._corrected(report)  # first, since it may change the policy
+        if not self.adapter.is_successor:
+            self.adapter.on_ending()
+        report = self._corrected(report)  # before the policy is read, since it may change that
         policy = replace(self._policy(), requeues=True) if requeues else self._policy()
         recording = Recording(report, self.adapter, self.lease, policy, self.label)
         self.adapter.through_outage(self.stops.record)
@@ -404,26 +354,15 @@ class Attempt:
         self._withdrawn = False  # a stop has overtaken that answer, and the job has ended instead
         return self._recording(report).decide()
 
-    def _finish(self, report: Report, *, requeues: bool = False) -> Conclusion | None:
-        self._is_seen_to = True
+    def finish(self, report: Report, *, requeues: bool = False) -> Conclusion | None:
+        """Record the ending, once no process of the job is left to change it. None if it has been given up."""
+        self.is_seen_to = True
         recording = self._recording(report, requeues=requeues)
         self.is_process_kept = report.kept
         if self.tenancy:
             self.tenancy.withhold()
-        self._journal.add(report)
-        try:  # before the ending, so that whoever follows the log has all of it by then
-            self._finish_journal()
-        except StoreUnavailable as error:
-            log.debug("Job %s: the end of its log is lost. %s", self.label, error)
+        self.relay.finish(report)
         return recording.finish()
-
-    def _finish_journal(self) -> None:
-        """It waits out an outage, but tries only once more: the link may be too slow for it, and not for the ending."""
-        try:
-            self._journal.save(is_last=True)
-        except StoreUnavailable:
-            self.adapter.through_outage(self.lease.beat)
-            self._journal.save(is_last=True)
 
     def closing(self, conclusion: Conclusion) -> Closing:
         """For telling the queue from this process."""
@@ -440,8 +379,8 @@ class Attempt:
             self.lease.heartbeat.drop(self.lease)
             self.move_out()
 
-    def take_over(self, link: Link) -> None:
-        """Carry on inside the guardian, once the worker has died: keep the lease until the tree is gone."""
+    def inherit(self, link: Link) -> None:
+        """For a successor: hold the dead worker's lease and booking, under this process's heartbeat."""
         inherited, self.adapter.is_successor = self.lease, True
         self.lease = Lease(
             heartbeat_for(self.store), self.job, inherited.delivery, inherited.policy, token=inherited.token
@@ -450,18 +389,9 @@ class Attempt:
         self.lease.worker, self.lease.host_memory = inherited.worker, inherited.host_memory
         self.lease.overrides, self.stops.lease = inherited.stored.overrides, self.lease
         self.label.fields = self.lease.log_fields
-        self._journal = Journal(self.lease, took_over=True)
+        self.relay = Relay(self.adapter, self.lease, self.label)
         self.tenancy = Tenancy(self.lease, self.assignment.lodging) if self.assignment.lodging else None
         if self.tenancy:
             self.tenancy.hold()
         self._connect(link)
         self._hold(at_once=True)
-        self._death = self.stops.unrecorded = self.adapter.explain_death()
-        self.stops.try_to_record()
-        while (report := link.listen(self._hear)) is None:
-            self._save_journal()
-        is_unstarted = bool(report.no_process and self.job.scope)  # the worker would have waited, and tried again
-        if self._finish(Report(_LEFT_UNSTARTED) if is_unstarted else report, requeues=is_unstarted):
-            self.let_go(written=report.written)
-            if settling := self.adapter.settling():
-                Settler(self.store, settling, notifies=False).see_through(self.lease.run)

@@ -14,6 +14,7 @@ from jobguard._engine.attempt import Attempt
 from jobguard._engine.closing import Decision
 from jobguard._engine.recording import Conclusion
 from jobguard._engine.steps import Settling
+from jobguard._engine.succession import take_over
 from jobguard._model.options import Options
 from jobguard._model.placing import Needs
 from jobguard._process.ending import exiting
@@ -71,7 +72,7 @@ def make_slots(
         attempt = Attempt(_Orphan(store, settling, shutdown), handover.assignment, token=handover.token)
         lease, stored = attempt.lease, handover.stored
         lease.run, lease.number, lease.stored = stored.run, stored.attempts, stored
-        attempt.take_over(link(attempt.label))
+        take_over(attempt, link(attempt.label))
 
     exit_timeout = exiting.time_allowed(store.settings.hook_timeout)
     return Slots(count, role=role, successor=successor, shutdown=shutdown, exit_timeout=exit_timeout)

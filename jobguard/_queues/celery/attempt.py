@@ -15,7 +15,7 @@ from celery import states
 from celery.app.task import Context
 from celery.exceptions import Ignore, Retry
 
-from jobguard._engine import in_slot
+from jobguard._engine import in_slot, split, succession
 from jobguard._engine.adapter import Adapter, Assignment
 from jobguard._engine.attempt import Attempt
 from jobguard._engine.closing import Decision
@@ -150,7 +150,7 @@ def trace_in_slot(task: Task, call: Call, cutter: Cutter) -> Traced | None:
     except StoreUnavailable as error:  # an outage during a cold shutdown, or a rejection after the start
         return internals.traced_failure(LeftToLease(str(error)))
     except SystemExit:  # which a pool's process raises on a SIGTERM
-        attempt.leave_unstarted()
+        succession.leave_unstarted(attempt)
         raise
     finally:  # or a fault of ours would leave the job running for as long as this process lives
         attempt.lease.heartbeat.drop(attempt.lease)
@@ -190,12 +190,12 @@ def run_function_alone(task: Task, call: Callable[[], object]) -> object:
         if answer != Admission.GO:
             raise Ignore(f"jobguard: the job is {attempt.stored.state}, so it is not started")
         job = work.FunctionWork(task, call, adapter.store, attempt.grant, adapter.soft_limit)
-        conclusion = attempt.run(Plan(job, adapter.terms()))
+        conclusion = split.run(attempt, Plan(job, adapter.terms()))
     except StoreUnavailable as error:  # as in `trace_in_slot`
         attempt.lease.heartbeat.drop(attempt.lease)
         raise LeftToLease(str(error)) from None
     except SystemExit:
-        attempt.leave_unstarted()
+        succession.leave_unstarted(attempt)
         raise
     if conclusion is None:
         raise Ignore("jobguard: the attempt had been given up")

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from jobguard._engine import split
 from jobguard._engine.adapter import Adapter, Assignment
 from jobguard._engine.attempt import Attempt
 from jobguard._engine.client import Client
@@ -86,7 +87,7 @@ def run(
             return attempt.stored.record
         grant, started = attempt.grant, time.time()
         try:
-            if held := attempt.run(Plan(command)):
+            if held := split.run(attempt, Plan(command)):
                 attempt.let_go(written=True)
         except StoreUnavailable as error:
             complain(f"{error} The record will be brought up to date when it is back.")

@@ -235,12 +235,14 @@ class StockWorkerAdapter(RqAdapter):
         elif self.shutdown and internals.is_asked_to_stop(self.worker):
             self.shutdown.raise_to(ShutdownFlag.WARM)
 
-    def review(self, report: Report) -> Report:
-        """A stock worker fails the job of a dead horse, or retries it, and has no use for what the job gave."""
-        if self.in_horse and not self.is_successor and self.attempt.lease.policy.requeues:
+    def on_ending(self) -> None:
+        if self.in_horse and self.attempt.lease.policy.requeues:
             # The guardian is about to go. A service manager's signal must not end the one process that can resend it.
             signal.signal(signal.SIGTERM, lambda *_: None)
             os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+
+    def review(self, report: Report) -> Report:
+        """A stock worker fails the job of a dead horse, or retries it, and has no use for what the job gave."""
         if not (self.is_successor and self.in_horse):
             return super().review(report)
         if report.ending.state == State.SUCCEEDED or report.ending.reason == "retry":

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from rq.job import JobStatus
 
+from jobguard._engine import split
 from jobguard._engine.attempt import Withdrawn
 from jobguard._engine.recording import Conclusion
 from jobguard._model.dispositions import Tell
@@ -46,7 +47,7 @@ class InWorker(Completion):
             adapter.drop_fallback()
         work = FunctionWork(self.worker, self.job, adapter.store, attempt.grant, self._call)
         try:
-            conclusion = self._close(attempt.run(Plan(work, adapter.terms())))
+            conclusion = self._close(split.run(attempt, Plan(work, adapter.terms())))
         except Withdrawn:  # with no `closing`, RQ forgets that it began the job
             self.is_withdrawn = True
             return
