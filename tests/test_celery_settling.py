@@ -1,4 +1,7 @@
-"""What a settler tells Celery of a job whose process died after its ending had been decided."""
+"""What Celery and a job's followers are told of its ending, also by a settler if its process has died by then."""
+
+import pytest
+from celery import chord
 
 from tests.apps import jobs
 from tests.support.striking import has_struck, start_striking_worker
@@ -55,13 +58,89 @@ def test_an_earlier_runs_success_does_not_cost_this_one_its_chain(celery_rig):
     assert rig.noted("ran") == "next"
 
 
-def test_a_failure_that_the_job_has_stored_itself_is_left_alone(celery_rig):
-    rig, job_id = celery_rig, "own_after-fail"
-    start_striking_worker(rig, TEST_KILL_ALONE="1")
+@pytest.mark.core
+@pytest.mark.parametrize(("point", "victim"), [("before-errbacks", "process"), ("before-hooks", "")])
+def test_a_failure_that_the_job_has_stored_itself_is_left_alone_and_its_errback_called(celery_rig, point, victim):
+    rig, job_id = celery_rig, f"own_{point}"
+    worker = start_striking_worker(rig, TEST_KILL_ALONE=victim)
 
     send_failing(rig, job_id, "its own")
 
+    if not victim:
+        worker.wait()
+        rig.start_worker()
     rig.noted("on_end")
     assert has_struck(rig, job_id)
     assert rig.failure(job_id).startswith("ValueError: its own")
     assert rig.lines("errback") == ["ValueError"]
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("point", ["before-chord", "before-body", "after-chord"])
+def test_a_chord_ends_once_though_its_last_member_died_after_storing_its_result(make_rig, point):
+    # Without retries, the dead member's claim on the chord lapses sooner.
+    rig, job_id = make_rig("celery", task_publish_retry=False), f"last_{point}"
+    start_striking_worker(rig, TEST_KILL_ALONE="1")
+    members = [rig.signature(jobs.echo, 1), rig.signature(jobs.echo, 2).set(task_id=job_id)]
+
+    chord(members, app=rig.app)(rig.app.signature("callback"))
+
+    rig.noted("on_end", 2)
+    drain(rig)
+    assert has_struck(rig, job_id)
+    assert rig.lines("callback") == ["[1, 2]"]
+
+
+def drain(rig):
+    """Wait until the one slot has run all that has been sent so far."""
+    rig.result(rig.submit(jobs.echo, task="plain"))
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("job_id", ["unharmed", "settled_after-decide"])
+def test_a_next_step_that_cannot_be_sent_fails_the_task_once_and_with_a_warning(celery_rig, job_id):
+    rig = celery_rig
+    worker = start_striking_worker(rig)
+    first = rig.signature(jobs.echo, 7).set(task_id=job_id, link=[rig.app.signature("callback")])
+
+    (first | rig.app.signature("plain nothing")).delay()  # which takes no argument
+
+    if job_id != "unharmed":
+        worker.wait()
+        rig.start_worker()
+    assert rig.noted("on_end")["state"] == "succeeded"
+    drain(rig)
+    assert "takes 0 positional arguments" in rig.failure(job_id)
+    assert rig.lines("callback") == ["7"]
+    assert "failed to send its callbacks" in " ".join(rig.client.get(job_id).warnings)
+
+
+def test_a_result_that_is_only_passed_on_need_not_suit_the_result_serializer(make_rig):
+    rig = make_rig("celery", task_ignore_result=True, task_serializer="pickle", accept_content=["pickle", "json"])
+    rig.start_worker()
+
+    (rig.signature(jobs.return_set) | rig.app.signature("callback")).delay()
+
+    assert rig.noted("on_end")["state"] == "succeeded"
+    assert rig.noted("callback") == "{1, 2}"
+
+
+def test_a_rejection_that_is_retried_calls_no_errback(celery_rig):
+    rig = celery_rig
+    rig.start_worker()
+
+    sent = rig.signature(jobs.reject_once, retry_on={"failed": 1}).apply_async(link_error=rig.app.signature("errback"))
+
+    assert [attempt.reason for attempt in rig.wait(sent.id).attempts] == ["rejected", None]
+    assert (rig.settled(sent.id), rig.lines("errback")) == ("ok", [])
+
+
+def test_a_retry_of_the_tasks_own_ends_the_job_if_it_expires_in_the_broker(celery_rig):
+    rig = celery_rig
+    rig.start_worker()
+
+    record = rig.wait(rig.submit(jobs.retry_into_nowhere))
+
+    assert (record.state, record.reason, len(record.attempts)) == ("timeout", "expired", 1)
+    assert record.message == "The job expired as it waited to run again."
+    assert rig.settled(record.id) == "stopped"

@@ -55,6 +55,7 @@ TABLE = [
     ("failed", ONCE, {}, OWN | {"asked": Asked.SPENT_RETRY}, Tell.AS_IS, Rerun.NONE, None),
     ("failed", NEVER, {}, OWN | {"asked": Asked.RESEND}, Tell.AS_IS, Rerun.RESEND, 0),
     ("failed", NEVER, {}, OWN | {"asked": Asked.SILENCE}, Tell.AS_IS, Rerun.NONE, None),
+    ("failed", ONCE, {}, OWN | {"asked": Asked.SILENCE}, Tell.SCHEDULED, Rerun.RETRY, 10),
     ("failed", ONCE, {}, OWN | {"asked": Asked.NO_RETRY}, Tell.FAILED, Rerun.NONE, None),
     # A job that was told to stop may still have asked for a retry. Its other requests don't hold.
     ("aborted", NEVER, {}, {"asked": Asked.SENT}, Tell.FAILED_FOR_NOW, Rerun.QUEUE, None),

@@ -1,18 +1,20 @@
 """The waiting room in the store: who gets a parked job, and what becomes of it when Redis loses its data."""
 
 import time
+from dataclasses import replace
 
 import pytest
 
 from jobguard import Client
+from jobguard._model.dispositions import Asked
 from jobguard._model.placing import Needs, Want
 from jobguard._model.states import Ending, State
 from jobguard._store import room as rooms_module
 from jobguard._store.lease import Admission, Lease
-from jobguard._store.requests import Cancel, Delivery, Job, Policy
-from jobguard._store.room import Rooms, room_of
+from jobguard._store.requests import Cancel, Delivery, Follows, Job, Policy
+from jobguard._store.room import Rooms, put_ahead, room_of
 from jobguard._store.store import PREFIX, new_token, store_for
-from tests.support.rigs import absent_owner
+from tests.support.rigs import absent_owner, finish
 from tests.support.waiting import until
 
 
@@ -210,3 +212,85 @@ def test_workers_that_a_full_redis_has_silenced_are_not_said_to_be_absent(room):
     room.raw.config_set("maxmemory", 1)
 
     assert "Redis is full" in Client(room.url).get("a").waiting
+
+
+def test_a_message_that_has_run_since_a_look_at_it_does_not_take_the_place_of_its_retry(room):
+    room.park("a")
+    run = room.first().run
+    (lease := room.lease("a")).claim(parked=run)
+    lease.start(claimed=run)
+    finish(lease, Ending(State.FAILED, "retry", "It asked."), asked=Asked.SENT)
+    lease.written()
+
+    def retry():
+        return Lease(absent_owner(room.url), lease.job, Delivery("retry", Follows(run, 1), b"the retry"), Policy())
+
+    assert room.rooms.park(retry(), 0, {}, Want()) == Admission.GO
+
+    assert room.lease("a").claim(parked=run) == Admission.DUPLICATE
+    assert room.rooms.fetch(run).message == b"the retry"
+    assert retry().claim(parked=run) == Admission.GO
+
+
+def test_a_message_that_was_sent_back_and_cancelled_is_told_from_a_new_send_of_its_id(room):
+    room.park("a")
+    room.rooms.leave()
+    room.store.report(room.store.borrow(["celery:task"], 10))
+    room.store.cancel(Job("a"), Cancel("cancel", "Cancelled."))
+    old = room.lease("a")
+
+    room.store.enqueued(old.job, "new")
+
+    assert old.claim() == Admission.DUPLICATE
+    assert Lease(absent_owner(room.url), old.job, Delivery("new"), Policy()).claim() == Admission.GO
+
+
+@pytest.mark.parametrize(("rivals_wait", "goes_ahead"), [(0, True), (3600, False)])
+def test_a_requeued_job_stays_in_an_unattended_room_only_to_go_ahead_of_one_that_is_due(room, rivals_wait, goes_ahead):
+    room.park("rival", wait=rivals_wait)
+    (lease := room.lease("a")).policy = Policy(requeues=True)
+    lease.start()
+    finish(lease, Ending(State.ABORTED, "worker-shutdown", "It was shut down."))
+    lease.written()
+    step = room.store.borrow(["celery:task"], 10)
+
+    assert put_ahead(room.store, step, "again", b"message", {}, has_backlog=False) == goes_ahead
+
+
+def test_a_group_and_a_curve_last_for_as_long_as_their_job_is_parked(room):
+    lease = room.lease("a")
+    lease.job = replace(lease.job, group_id="sweep")
+    room.store.enqueued(lease.job, lease.delivery.key)
+    room.raw.hset(f"{PREFIX}run:{room.store.read('a').run}", "history", "earlier")
+    room.raw.set(f"{PREFIX}history:earlier", b"")
+    wait = 3 * room.store.settings.record_ttl
+
+    room.rooms.park(lease, wait, {}, Want())
+
+    assert min(room.raw.ttl(f"{PREFIX}members:sweep"), room.raw.ttl(f"{PREFIX}history:earlier")) > wait
+
+
+def test_a_group_lasts_for_as_long_as_its_job_runs(room):
+    lease = room.lease("a")
+    lease.job = replace(lease.job, group_id="sweep")
+    lease.start()
+    for key in (f"run:{lease.run}", "members:sweep"):
+        room.raw.expire(PREFIX + key, 600)
+
+    lease.beat()
+
+    assert room.raw.ttl(f"{PREFIX}members:sweep") > 600
+
+
+@pytest.mark.parametrize("is_sent", [False, True])
+def test_a_cancel_outlasts_the_usual_record_once_the_jobs_retry_is_with_the_broker(room, is_sent):
+    (lease := room.lease("a")).policy = Policy({"failed": 1}, delays=[0])
+    lease.start()
+    finish(lease, Ending(State.FAILED, "exception", "It raised."))
+    lease.written()
+    if is_sent:
+        room.store.report(room.store.borrow(["celery:task"], 10))
+
+    room.store.cancel(Job("a"), Cancel("cancel", "Cancelled."))
+
+    assert (room.raw.ttl(f"{PREFIX}run:{lease.run}") > room.store.settings.record_ttl) == is_sent

@@ -76,8 +76,10 @@ def dispose(
     rerun, delay = (Rerun.NONE, None) if cancelled else _rerun(ending.state, policy, retried, asked)
     if asked in (Asked.RETRY, Asked.SPENT_RETRY):
         as_is = not cancelled  # or RQ would run it again
+    elif asked == Asked.SILENCE:
+        as_is = rerun == Rerun.NONE  # Celery takes a rejection for the task's end, and calls its errbacks
     else:
-        as_is = own and (ending.state == State.SUCCEEDED or asked in (Asked.SENT, Asked.RESEND, Asked.SILENCE))
+        as_is = own and (ending.state == State.SUCCEEDED or asked in (Asked.SENT, Asked.RESEND))
     grows = rerun != Rerun.NONE and ending.state == State.OOM and ending.reason not in NOT_RAM
     tell = Tell.AS_IS if as_is else _bad_news(rerun)
     return Disposition(ending, tell, rerun, delay, own, grown=policy.grown if grows else None)

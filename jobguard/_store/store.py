@@ -23,7 +23,7 @@ from jobguard._model.records import HookStatus
 from jobguard._model.settings import Settings
 from jobguard._model.states import Ending
 from jobguard._store import connection, internals, outages, urls
-from jobguard._store.requests import Cancel, Cancelling, Job
+from jobguard._store.requests import Cancel, Cancelling, Follows, Job
 from jobguard._store.scripts import script_for
 from jobguard._store.stored import StepKind, Stored
 
@@ -271,8 +271,17 @@ class Store:
     def warn(self, run: str, text: str) -> None:
         self.call("warn", run=run, text=text)
 
+    def retry_expires(self, attempt: Follows, seconds: float) -> None:
+        """End the job if no worker has taken, within this time, the retry that the attempt has sent."""
+        self.call("retry_expires", run=attempt.run, attempt=attempt.number, seconds=seconds)
+
+    def remark(self, run: str, attempt: int | None, notes: Mapping[str, object]) -> None:
+        """Add to the `settler_notes` of that attempt, or with None of the latest."""
+        self.call("remark", run=run, attempt=attempt, remarks=notes)
+
     def note_hooks_ran(self, run: str) -> None:
-        self.call("hooks_ran", run=run)
+        """A hook has hung or has killed its process, so whoever writes the queue's record next leaves the hooks out."""
+        self.remark(run, None, {"hooks_ran": True})
 
     def check_writable(self) -> None:
         with outages.reaching(self.redis):

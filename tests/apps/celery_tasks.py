@@ -47,6 +47,10 @@ def make_app(settings):
 
     app.register_task(Subclassed)
 
+    @app.task(name="callback", shared=False)
+    def callback(result):
+        jobs.note("callback", repr(result))
+
     @app.task(name="errback", shared=False)
     def errback(request, error, traceback):
         jobs.note("errback", type(error).__name__)

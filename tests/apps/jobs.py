@@ -321,6 +321,29 @@ def reject_for_memory():
         raise Reject("no room here", requeue=True) from MemoryError()
 
 
+def reject_once():
+    from celery.exceptions import Reject
+
+    if jobguard.current_attempt().number == 1:
+        raise Reject("not now", requeue=False)
+
+
+def retry_into_nowhere():
+    """No worker takes that queue, so it is as if the broker had dropped the message."""
+    from celery import current_task
+
+    raise current_task.retry(countdown=0, queue="nowhere", expires=1)
+
+
+def fail_when_released():
+    hold()
+    fail()
+
+
+def return_set():
+    return {1, 2}
+
+
 def report_odd_progress():
     cycle = []
     cycle.append(cycle)

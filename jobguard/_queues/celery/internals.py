@@ -81,7 +81,7 @@ _BEFORE_POOL = (
     Relied(CELERY, "celery.app.trace", ("build_tracer", "task_has_custom", "trace_ok_t", "setup_worker_optimizations")),
     Relied(CELERY, "celery.app.utils", ("find_app",)),
     Relied(CELERY, "celery.platforms:signals", ("signum",)),
-    Relied(CELERY, "celery.signals:task_prerun", ("receivers",)),
+    Relied(CELERY, "celery.signals:task_prerun", ("receivers", "lock", "sender_receivers_cache")),
     Relied(CELERY, "celery.utils.threads", ("bgThread",)),
     Relied(CELERY, "celery.utils.timer2", ("Timer",)),
     Relied(CELERY, instances_of("celery.concurrency.thread:TaskPool"), ("executor",)),
@@ -177,6 +177,20 @@ def backend_setting(app: App) -> object:
 def backend_redis(app: App) -> redis.Redis:
     client: redis.Redis = app.backend.client
     return client
+
+
+def pickles_results(backend: Backend) -> bool:
+    """Celery 5.3's database backend does, whatever `result_serializer` says. Later ones decode what they store."""
+    is_database = any(base.__module__ == "celery.backends.database" for base in type(backend).__mro__)
+    return is_database and not hasattr(backend, "_decode_stored_result")
+
+
+def chord_claim_left(backend: Backend, group_id: str) -> float:
+    """On Redis, Celery 5.7 lets the member that claims it send a chord's body. The seconds until that claim lapses."""
+    if not hasattr(backend, "_chord_claim_extend_script"):
+        return 0
+    key = backend.get_key_for_group(group_id, ".c")
+    return 0 if backend.client.get(key) in (None, b"done", "done") else max(0, int(backend.client.pttl(key)) / 1000)
 
 
 def default_task_class(app: App) -> object:
@@ -462,6 +476,13 @@ def traced_error(traced: Traced) -> Exception | None:
 def has_receivers(signal: Signal) -> bool:
     """Whether the application has connected any. jobguard's own have a `dispatch_uid` that starts with its name."""
     return any(not str(key).startswith("jobguard") for (key, _), _ in signal.receivers)
+
+
+def move_receiver(signal: Signal, dispatch_uid: str, *, to_front: bool) -> None:
+    """Have it called before all the others, or after them."""
+    with signal.lock:
+        signal.receivers.sort(key=lambda entry: (entry[0][0] == dispatch_uid) != to_front)
+        signal.sender_receivers_cache.clear()
 
 
 def wrap_process_init(around: Callable[[object, Callable[[], Any]], object]) -> None:

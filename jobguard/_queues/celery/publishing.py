@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -102,14 +103,14 @@ def _note(
     if running and envelope.FOLLOWS in headers:
         is_retry = (fields.get("retries") or 0) > running.retries
         running.continued = "retry" if is_retry else "replacement"
+        _note_expiry(running, fields)
         return
     app, broker = apps_by_task[sender], headers.get(realms.HEADER)
     if broker and broker not in (*realms.written_to(app), *realms.read_from(app)):
         return  # that deployment may keep its records elsewhere, and one here would say `queued` for ever
     if time.monotonic() - _failed_at.get(sender, -_REST) < _REST:
         return
-    expires = fields.get("expires")
-    expires_in = envelope.unix_time(expires) - time.time() + _EXPIRY_MARGIN if expires else None
+    expires_in = _expires_in(fields)
     try:
         queue = routes.queue_for(app, exchange, routing_key)
         job = envelope.job_of(app, sender, fields, queue, headers)
@@ -118,6 +119,20 @@ def _note(
     except JobguardError as error:
         _failed_at[sender] = time.monotonic()
         log.warning("Task %s was sent, but has no record until a worker takes it. %s", mention(fields["id"]), error)
+
+
+def _expires_in(fields: Mapping[str, Any]) -> float | None:
+    expires = fields.get("expires")
+    return envelope.unix_time(expires) - time.time() + _EXPIRY_MARGIN if expires else None
+
+
+def _note_expiry(here: RunningHere, fields: Mapping[str, Any]) -> None:
+    """Celery gives a retry the `expires` of the first message, and RabbitMQ drops an expired one without a word."""
+    try:
+        if (seconds := _expires_in(fields)) is not None:
+            here.store.retry_expires(here.attempt, seconds)
+    except JobguardError as error:
+        log.warning("The record of task %s won't show it if its retry expires. %s", mention(here.job_id), error)
 
 
 def _group_of_chain(body: Any) -> str | None:

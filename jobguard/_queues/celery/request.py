@@ -126,10 +126,8 @@ class GuardedRequest(_Base):  # type: ignore[misc]
         internals.unreserve(self)
         self._already_revoked = True
         if expired:
-            self._claim.abandon(
-                Ending(State.TIMEOUT, "expired", "The job expired before any worker started it."),
-                written=False,
-            )
+            when = "as it waited to run again" if self._claim.lease.stored.attempts else "before any worker started it"
+            self._claim.abandon(Ending(State.TIMEOUT, "expired", f"The job expired {when}."), written=False)
         else:
             self._claim.cancel(revoke_request(terminate=False))
         self._claim.free()

@@ -18,7 +18,8 @@ from jobguard._model.caching import cached_property
 from jobguard._model.dispositions import Tell
 from jobguard._model.records import JobRecord
 from jobguard._model.states import Ending, State
-from jobguard._queues.celery import broker, envelope, internals, publishing, task_options, work
+from jobguard._process.ending.outcome import describe
+from jobguard._queues.celery import broker, envelope, followers, internals, publishing, task_options, work
 from jobguard._queues.celery.envelope import Envelope
 from jobguard._queues.celery.internals import App, Keywords, Message, Producer, Task
 from jobguard._store import room
@@ -33,10 +34,6 @@ _SMALL_MESSAGE = 64 << 10  # one that the worker itself can afford to decode
 
 def _stores_errors(task: Task, request: Context) -> bool:
     return not work.ignores_result(task, request) or bool(task.store_errors_even_if_ignored)
-
-
-def _has_followers(request: Context) -> bool:
-    return any(getattr(request, name) for name in work.FOLLOWERS)
 
 
 def _send_event(task: Task, request: Context, kind: str, **fields: object) -> None:
@@ -90,7 +87,7 @@ def revoke_at_once(task: Task, message: Envelope, stored: Stored) -> bool:
         return False
     try:
         request = message.request(task.app)
-        if _has_followers(request):
+        if followers.any_in(request):
             return False
         revoke(task, request, then.ending, has_run=False)
     except Exception as error:
@@ -120,7 +117,7 @@ class CelerySettling:
             return step.kind is StepKind.PUBLISH
         if step.message and (step.stored.attempts or len(step.message) > _SMALL_MESSAGE):
             return False
-        return not (step.message and _has_followers(Envelope.decode(step.message).request(self._app)))
+        return not (step.message and followers.any_in(Envelope.decode(step.message).request(self._app)))
 
     def _task(self, step: Step) -> Task:
         self._app.set_current()
@@ -170,28 +167,34 @@ class CelerySettling:
             task.backend.store_result(step.stored.id, None, states.PENDING, request=request)
 
     def _succeed(self, task: Task, request: Context, step: Step) -> None:
-        if work.needs_result(task, request) and _has_stored(task, step.stored, states.SUCCESS):
+        stored = step.stored
+        if work.needs_result(task, request) and (meta := _own_meta(task, stored, states.SUCCESS)):
+            followers.tell_rest(self._store, stored, task, request, meta)
             return
         if step.result is None:
             ending = disposition.without_result().ending
-            self._store.warn(step.stored.run, ending.message)
-            self._fail(task, request, step.stored, ending, None)
+            self._store.warn(stored.run, ending.message)
+            self._fail(task, request, stored, ending, None)
             return
         content_type, encoding = internals.encoding_of(work.result_serializer(task))
         result = serialization.loads(step.result, content_type, encoding, accept=[content_type])
-        lineage = {"parent_id": request.id, "root_id": request.root_id or request.id}
-        for callback in request.callbacks or ():
-            self._app.signature(callback).apply_async((result,), **lineage)
-        if request.chain:
-            self._app.signature(request.chain[-1]).apply_async((result,), chain=request.chain[:-1], **lineage)
+        try:
+            followers.send(self._store, stored, task, request, result)
+        except followers.UNSENDABLE as error:
+            self._store.warn(stored.run, followers.NOT_SENT)
+            ending = Ending(State.FAILED, "exception", f"Its callbacks can't be sent ({describe(error)}).")
+            self._fail(task, request, stored, ending, None)
+            return
         task.backend.mark_as_done(request.id, result, request, not work.ignores_result(task, request))
+        followers.note_told(self._store, stored.run, stored.attempts, request, states.SUCCESS)
         _send_event(task, request, "task-succeeded", result=None, runtime=None)
         _guardedly(task.on_success, result, request.id, request.args, request.kwargs)
         signals.task_success.send(sender=task, result=result)
         _guardedly(task.after_return, states.SUCCESS, result, request.id, request.args, request.kwargs, None)
 
     def _fail(self, task: Task, request: Context, stored: Stored, ending: Ending, stack: str | None) -> None:
-        if ending.state == State.FAILED and _has_stored(task, stored, states.FAILURE):
+        if ending.state == State.FAILED and (meta := _own_meta(task, stored, states.FAILURE)):
+            followers.tell_rest(self._store, stored, task, request, meta)
             return  # the job's own exception is there, which is better than our text
         try:
             raise ending.error()
@@ -201,6 +204,7 @@ class CelerySettling:
         task.backend.mark_as_failure(
             request.id, error, trace, request=request, store_result=_stores_errors(task, request)
         )
+        followers.note_told(self._store, stored.run, stored.attempts, request, states.FAILURE)
         _send_event(task, request, "task-failed", exception=repr(error), traceback=trace)
         call = {"args": request.args, "kwargs": request.kwargs}
         _guardedly(task.on_failure, error, request.id, request.args, request.kwargs, info)
@@ -255,16 +259,16 @@ def _stored_meta(task: Task, job_id: str) -> Keywords:
     return dict(backend.get_task_meta(job_id, cache=False))
 
 
-def _has_stored(task: Task, stored: Stored, state: str) -> bool:
-    """Whether the job's last attempt has stored this state, as opposed to an earlier run of its id.
+def _own_meta(task: Task, stored: Stored, state: str) -> Keywords | None:
+    """Celery's record, if the job's last attempt has stored this state there, as opposed to an earlier run of its id.
 
     The attempt notes when its function ended, by the clock that then dates its result. So a result with an earlier date
     is not its own, however the hosts' clocks differ. Any other is taken to be.
     """
     if not stored.attempts or (meta := _stored_meta(task, stored.id)).get("status") != state:
-        return False
+        return None
     done, returned = _date_done(meta), stored.settler_notes.get(work.RETURNED_AT)
-    return not (done and returned and done < datetime.fromisoformat(returned))
+    return None if done and returned and done < datetime.fromisoformat(returned) else meta
 
 
 def _date_done(meta: Keywords) -> datetime | None:

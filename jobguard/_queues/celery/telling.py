@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from celery import states
+from celery.app.task import Context
 from celery.exceptions import Ignore, Reject, Retry
 
 from jobguard._engine.closing import Closing
@@ -14,9 +16,11 @@ from jobguard._model.dispositions import Tell
 from jobguard._model.errors import StoreUnavailable
 from jobguard._model.states import State
 from jobguard._process.ending.outcome import Result, as_exception
-from jobguard._queues.celery import publishing, settling
+from jobguard._queues.celery import followers, publishing, settling
 from jobguard._queues.celery.internals import Backend, Task
 from jobguard._store.outages import is_outage
+
+_FINAL = {"mark_as_done": states.SUCCESS, "mark_as_failure": states.FAILURE}
 
 
 @dataclass(frozen=True)
@@ -43,10 +47,10 @@ def hand_to_celery(
     if then.tell == Tell.AS_IS and result.error is None:
         return result.value
     error = as_exception(result.error) if then.own and result.error is not None else then.ending.error()
-    if isinstance(error, Ignore | Reject):  # Celery stores nothing for these
-        closing.note_written()
-    elif then.tell in (Tell.SCHEDULED, Tell.FAILED_FOR_NOW):
+    if then.tell in (Tell.SCHEDULED, Tell.FAILED_FOR_NOW):
         raise Retry(exc=error, when=then.delay and round(then.delay, 1))
+    if isinstance(error, Ignore | Reject):  # the tracer stores nothing for these
+        closing.note_written()
     raise error
 
 
@@ -65,22 +69,26 @@ def after_tracer(task: Task, state: str | None = None, **_: object) -> None:
         return
     closing = found.closing
     publishing.send_as_following(None)
+    if state == states.SUCCESS and not closing.written and isinstance(sys.exc_info()[1], followers.UNSENDABLE):
+        # The tracer sends this signal as the error passes, and stores FAILURE next. A settler would fare no better.
+        closing.note_written()
+        state = states.FAILURE
     if closing.written and state == states.FAILURE and closing.disposition.ending.state == State.SUCCEEDED:
-        closing.warn("The job succeeded, but Celery then failed to send its callbacks, and recorded FAILURE.")
+        closing.warn(followers.NOT_SENT)
     if found.after:
         found.after(state)
 
 
 def backend_for(task: Task, backend: Backend) -> Backend:
     found = _open.get(id(task.request)) if _open else None
-    return _LeasedBackend(backend, found.closing) if found else backend
+    return _LeasedBackend(backend, found.closing, task.request) if found else backend
 
 
 class _LeasedBackend:
     """The result backend, as the tracer sees it after an attempt: its writes outlast an outage, but not the lease."""
 
-    def __init__(self, backend: Backend, closing: Closing) -> None:
-        self._backend, self._closing = backend, closing
+    def __init__(self, backend: Backend, closing: Closing, request: Context) -> None:
+        self._backend, self._closing, self._request = backend, closing, request
 
     def __getattr__(self, name: str) -> object:
         attribute = getattr(self._backend, name)
@@ -97,7 +105,10 @@ class _LeasedBackend:
                 raise
 
         def mark(*args: object, **kwargs: object) -> None:
-            if self._closing.write(lambda: once(*args, **kwargs)):
-                self._closing.note_written()
+            closing, grant = self._closing, self._closing.grant
+            if closing.write(lambda: once(*args, **kwargs)):
+                closing.note_written()
+                if state := _FINAL.get(name):
+                    followers.note_told(closing.store, grant.run, grant.number, self._request, state)
 
         return mark

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 import signal
 import sys
 from collections.abc import Callable, Mapping
@@ -46,9 +47,12 @@ def ignores_result(task: Task, request: Context) -> bool:
     return bool(task.ignore_result if for_this_job is None else for_this_job)
 
 
+def _stores_result(task: Task, request: Context) -> bool:
+    return not ignores_result(task, request) and type(task.app.backend).__name__ != "DisabledBackend"
+
+
 def needs_result(task: Task, request: Context) -> bool:
-    stored = not ignores_result(task, request) and type(task.app.backend).__name__ != "DisabledBackend"
-    return bool(stored or request.callbacks or request.chain or request.chord)
+    return bool(_stores_result(task, request) or request.callbacks or request.chain or request.chord)
 
 
 def hide_our_headers(request: Context) -> None:
@@ -138,10 +142,21 @@ class TaskWork(Work):
             stored = task.backend.prepare_value(value) if needs_result(task, self.request) else None
             _, _, data = serialization.dumps(stored, result_serializer(task))
         except Exception as error:
+            if not self._backend_refuses(value):  # it goes on in another encoding, and a settler gets no copy
+                return Interpretation()
             self.refusal = error
             message = f"The job's result can't be stored by Celery ({describe(error)})."
             return Interpretation(Ending(State.FAILED, "bad-result", message))
         return Interpretation(result=data.encode() if isinstance(data, str) else data)
+
+    def _backend_refuses(self, value: object) -> bool:
+        """For a value that the result serializer can't take. A next step is sent it with that step's own serializer."""
+        if not (_stores_result(self.task, self.request) or self.request.chord):
+            return False
+        try:
+            return not (internals.pickles_results(self.task.backend) and pickle.dumps(value))
+        except Exception:
+            return True
 
 
 class FunctionWork(TaskWork):

@@ -78,6 +78,11 @@ local function clear(job, ...)
   call('HDEL', run_key(job.run), ...)
 end
 
+-- For a key that several jobs share, and that each may only make last longer.
+local function outlast(key, seconds)
+  if call('TTL', key) < tonumber(seconds) then call('EXPIRE', key, seconds) end
+end
+
 local function is_current(job) return call('GET', id_key(job.id)) == job.run end
 
 -- Move the run to its facets: one for each tag, and one for its host. `filed` names those that it is in.
@@ -101,8 +106,7 @@ local function refile(job, filed)
       end
     end
     -- Nothing renews the key of live runs, and a bulk cancel has to find one however long it has waited or run.
-    local lasts = job.ttl + (job.ended and 0 or KEPT_FORBIDDING)
-    if call('TTL', key) < lasts then call('EXPIRE', key, lasts) end
+    outlast(key, job.ttl + (job.ended and 0 or KEPT_FORBIDDING))
   end
   if filed then set(job, {filed = filed}) else clear(job, 'filed') end
 end
@@ -140,6 +144,8 @@ end
 
 -- The record of a job that was cancelled as it waited is all that keeps its message from running, so it stays for that.
 local function keep(job)
+  if job.history then call('EXPIRE', PREFIX .. 'history:' .. job.history, job.ttl + (parking(job) and KEPT_FORBIDDING or 0)) end
+  if job.member_of then outlast(members_key(job.member_of), job.ttl) end
   if parking(job) then  -- it is the only copy of the job, however long that waits
     for _, key in ipairs({run_key(job.run), message_key(job.run), id_key(job.id)}) do call('PERSIST', key) end
     return
@@ -147,7 +153,6 @@ local function keep(job)
   local ttl = job.forbids and math.max(tonumber(job.ttl), KEPT_FORBIDDING) or job.ttl
   call('EXPIRE', run_key(job.run), ttl)
   call('EXPIRE', message_key(job.run), job.ttl)
-  if job.history then call('EXPIRE', PREFIX .. 'history:' .. job.history, job.ttl) end
   if is_current(job) then call('EXPIRE', id_key(job.id), ttl) end
 end
 
@@ -180,6 +185,14 @@ local function grow(job, grown)
     if given[name] ~= 'none' and (given[name] or 0) < value then options[name] = value end
   end
   if next(options) then override(job, {kind = 'grow', options = options}) end
+end
+
+-- Add to what a settler has to know of the latest attempt.
+local function remark(job, more)
+  local remarks = cjson.decode(call('HGET', run_key(job.run), 'remarks') or '{}')
+  if remarks.attempt ~= job.attempts then remarks = {attempt = job.attempts} end
+  for name, value in pairs(more) do remarks[name] = value end
+  set(job, {remarks = cjson.encode(remarks)})
 end
 
 local function is_ahead(job) return tonumber(job.ahead) == job.attempts end
@@ -218,7 +231,7 @@ local function describe(job, given)
   if next(changes) then set(job, changes) end
   if given.job.group_id then
     call('SADD', members_key(given.job.group_id), job.id)
-    call('EXPIRE', members_key(given.job.group_id), job.ttl)
+    outlast(members_key(given.job.group_id), job.ttl)
   end
 end
 

@@ -118,6 +118,7 @@ local function end_attempt(job, ending, next, decided)
     return resent and open_sent(job, cjson.decode(resent))
   end
   if next.rerun == 'retry' then spend_retry(job, ending.state) end
+  if next.delay then call('ZREM', EXPIRIES, job.run) end  -- that of a retry which the job had sent before it died
   -- A job that has a checkpoint is made for machines that vanish, and finding that out has been a wait already.
   local goes_on = ending.reason == 'worker-lost' and call('HEXISTS', run_key(job.run), 'remembered') == 1
   if next.delay then set(job, {retry_at = exact(now + (goes_on and 0 or next.delay))}) end

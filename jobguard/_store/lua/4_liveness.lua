@@ -39,7 +39,8 @@ local function review(job)
       conclude(job, 'aborted', 'worker-lost', 'The process that was to start the next attempt is gone.')
     elseif expiry and tonumber(expiry) < now then
       if not is_in_room(job) then set(job, {awaiting = 1}) end
-      conclude(job, 'timeout', 'expired', 'The job expired before any worker started it.')
+      local when = job.attempts > 0 and 'as it waited to run again.' or 'before any worker started it.'
+      conclude(job, 'timeout', 'expired', 'The job expired ' .. when)
     end
   end
   if not job.token then return false end

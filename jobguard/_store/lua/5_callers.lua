@@ -130,8 +130,10 @@ function ops.cancel()
     if not job.name then
       outcome = ' The id was unknown. The request is kept, so a guarded job with this id will never start.'
     end
-    if job.phase ~= 'claimed' and not job.retry_at and not is_in_room(job) then
-      set(job, {forbids = job.todo == 'publish' and 'perhaps' or 1})  -- a settler may be sending it just now
+    local is_unsent_retry = job.retry_at and job.todo and not (job.todo == 'publish' and job.ticket)
+    if job.phase ~= 'claimed' and not is_unsent_retry and not is_in_room(job) then
+      -- A resume doesn't wait for a message that a settler has sent, or may be sending just now.
+      set(job, {forbids = (job.retry_at or job.todo == 'publish') and 'perhaps' or 1})
     end
     if job.phase == 'claimed' then let_go(job) end
     -- Its message may still be with the queue, and has to be turned away when it comes.
@@ -170,14 +172,19 @@ function ops.cancelled_by_queue()
   return snapshot(load(args.run))
 end
 
--- A hook has hung or has killed its process, so whoever writes the queue's record next is to leave the hooks out.
-function ops.hooks_ran()
+-- With `args.attempt`, it is dropped if a later one has begun.
+function ops.remark()
   local job = load(args.run)
-  if not job then return 0 end
-  local remarks = cjson.decode(call('HGET', run_key(job.run), 'remarks') or '{}')
-  if remarks.attempt ~= job.attempts then remarks = {attempt = job.attempts} end
-  remarks.hooks_ran = true
-  set(job, {remarks = cjson.encode(remarks)})
+  if job and (args.attempt or job.attempts) == job.attempts then remark(job, args.remarks) end
+  return 1
+end
+
+-- The running attempt has sent its own retry, which the broker may drop after `args.seconds`.
+function ops.retry_expires()
+  local job = load(args.run)
+  if job and job.attempts == args.attempt and LIVE[job.state] and job.phase ~= 'claimed' then
+    call('ZADD', EXPIRIES, exact(now + args.seconds), job.run)
+  end
   return 1
 end
 

@@ -48,7 +48,11 @@ local function admit()
   job = reviewed(job)
   -- A claim that was handed back or cancelled has no second chance.
   if args.claimed and args.claimed == job.run then return job, 'duplicate' end
-  if args.parked then return job, args.parked == job.run and is_in_room(job) and 'go' or 'duplicate' end
+  if args.parked then
+    -- Since the caller has read the message, another worker may have run it, and have parked its retry.
+    local is_stale = blob(1) and args.delivery ~= job.delivery and has_seen(job, args.delivery)
+    return job, args.parked == job.run and is_in_room(job) and not is_stale and 'go' or 'duplicate'
+  end
   if has_seen(job, args.delivery) or job.held and job.held == args.held then return job, 'duplicate' end
 
   -- A retry names the attempt that it follows, so that a late or second copy of it can be told apart.
@@ -259,7 +263,7 @@ local function save_outcome(job)
   save_reports(job, job.attempts)
   if blob(3) then call('SET', result_key(job.run), blob(3), 'EX', job.ttl) end
   if args.policy then set(job, {policy = cjson.encode(args.policy)}) end
-  if args.remarks then set(job, {remarks = cjson.encode(args.remarks)}) end
+  if args.remarks then remark(job, args.remarks) end
 end
 
 -- Fix the ending of an attempt whose process still has the queue's record to write and its hooks to run. The record

@@ -44,6 +44,12 @@ local function take_back_attempt(job)
   end
 end
 
+-- Put off a parked job's step. Nothing else renews its group's key meanwhile, through which a cancel has to find it.
+local function look_again(job, seconds)
+  call('ZADD', todo_key(job.scope), exact(now + seconds), job.run)
+  if job.member_of then outlast(members_key(job.member_of), math.ceil(seconds) + job.ttl) end
+end
+
 -- A job that goes ahead is placed decades early, so that such jobs keep their order. `ahead` is when it really came.
 local function enter_room(job, parked, wait)
   parked.ahead = is_ahead(job) and exact(now) or nil
@@ -51,7 +57,7 @@ local function enter_room(job, parked, wait)
   parked.lane = lane_for(job, parked.shuns)
   local key = lane_key(parked.room, parked.lane)
   set(job, {todo = 'publish', parked = cjson.encode(parked)})
-  call('ZADD', todo_key(job.scope), exact(now + wait + FOR_RELEASE_1), job.run)
+  look_again(job, wait + FOR_RELEASE_1)
   call('SADD', SCOPES, job.scope)
   call('ZADD', key, parked.place, job.run)
   call('HSET', room_key(parked.room), parked.lane, '')
@@ -64,12 +70,19 @@ local function enter_room(job, parked, wait)
   end
 end
 
+local function has_due(room)
+  for _, lane in ipairs(call('HKEYS', room_key(room))) do
+    if call('ZCOUNT', lane_key(room, lane), '-inf', exact(now)) > 0 then return true end
+  end
+  return false
+end
+
 -- In the place of a 'publish' step, since no broker lets a message go before all that wait. What the job needs is
 -- left for the first worker that looks at it to say.
 function ops.put_ahead()
   local job = load(args.run)
   if not job or job.ticket ~= args.ticket then return 1 end
-  local has_rivals = call('EXISTS', room_key(args.room)) == 1 or listeners(room_key(args.room)) > 0
+  local has_rivals = has_due(args.room) or listeners(room_key(args.room)) > 0
   if not (has_rivals or args.has_backlog) then return 0 end
   local parked = {room = args.room, key = args.delivery, route = args.route, by = '', token = ''}
   parked.is_new_send = (parking(job) or {}).is_new_send
@@ -247,7 +260,7 @@ function rooms.review()
     if is_empty or listeners(room_key(room)) > 0 then
       call('HDEL', UNATTENDED_SINCE, room)
     elseif lasting(UNATTENDED_SINCE, room) >= UNATTENDED then
-      has_more = clear_room(room, '-inf', exact(now)) > 0
+      has_more = clear_room(room, '-inf', exact(now)) >= ROOM_PAGE
     end
     if is_empty then call('ZREM', ROOMS, room) else call('ZADD', ROOMS, exact(now + (has_more and 0 or 15)), room) end
   end
@@ -258,7 +271,7 @@ local function stays_parked(job)
   local parked = parking(job)
   if not parked then return false end
   if is_in_room(job) then
-    call('ZADD', todo_key(job.scope), exact(now + math.max(FOR_RELEASE_1, now - (parked.ahead or parked.place))), job.run)
+    look_again(job, math.max(FOR_RELEASE_1, now - (parked.ahead or parked.place)))
     return true
   end
   -- The message goes back as it came, so the record has to be as it was before that.
@@ -268,5 +281,6 @@ local function stays_parked(job)
   end
   if #seen > 0 then set(job, {deliveries = cjson.encode(seen)}) else set(job, {deliveries = '[]'}) end
   clear(job, 'delivery')
+  set(job, {expects = parked.key})
   return false
 end
