@@ -208,3 +208,15 @@ def test_no_line_says_ignored_after_a_cancel(rq_rig):
 
     assert [rq_rig.settled(job_id) for job_id in (running, waiting, last)] == ["stopped", "stopped", "ok"]
     assert "ignored" not in worker.log.replace(str(rq_rig.folder), "").lower()
+
+
+@pytest.mark.parametrize(("kind", "called"), [("Hidden", []), ("Remedied", ["execute"])])
+def test_a_worker_says_which_methods_of_its_class_are_never_called(make_rig, kind, called):
+    rig = make_rig("rq")
+    worker = rig.start_worker(worker_class=f"tests.dropin.apps.rq_workers.{kind}")
+
+    record = rig.wait(rig.submit(jobs.echo))
+
+    assert (record.state, rig.lines(f"{record.id}-worker")) == ("succeeded", called)
+    assert "Forking.main_work_horse is never called" in worker.log
+    assert ("Write `class Hidden(Forking, GuardedWorker)`" in worker.log) == (not called)

@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import rq
+from rq.executions import Execution
 
 from jobguard._model.states import Ending, State
 from jobguard._queues.rq import lookup
@@ -303,3 +304,54 @@ def test_a_settler_sends_the_webhook_of_a_job_that_has_finished(rig, store, monk
         left_to_end(rig, store, job_id, Ending(State.SUCCEEDED, None, "Finished."), result=pickle.dumps(7))
 
     assert [(payload["job_id"], payload["status"]) for payload in heard] == [(job_id, "finished")]
+
+
+def test_a_lost_run_leaves_rqs_clean_up_nothing_to_fail_the_ids_next_run_for(rq_rig):
+    rig = rq_rig
+    job = rig.job(rig.submit(jobs.hold))
+    with rig.connection.pipeline() as pipeline:
+        lost = Execution.create(job, 86400, pipeline)
+        pipeline.execute()
+
+    rig.start_worker()
+
+    rig.noted("started")
+    (own,) = rig.connection.zrange(rig.queue.started_job_registry.key, 0, -1)
+    assert lost.id not in own.decode()
+
+
+def test_rqs_own_retry_does_not_overwrite_a_job_that_has_been_given_its_id(rq_rig):
+    rig = rq_rig
+    rig.start_worker()
+    job_id = rig.submit(jobs.fail_when_released, enqueue={"retry": rq.Retry(1)})
+    rig.noted("started")
+
+    rig.submit(jobs.echo, "the new one", job_id=job_id)
+    rig.release()
+
+    assert (rig.wait(job_id).state, rig.result(job_id)) == ("succeeded", "the new one")
+
+
+def test_an_outage_as_rq_schedules_its_retry_does_not_spend_it_twice(rq_rig):
+    rig = rq_rig
+    rig.start_worker()
+    how = {"retry": rq.Retry(1, interval=600), "on_failure": rq.Callback(rq_jobs.lose_redis_once)}
+
+    job_id = rig.submit(jobs.fail, enqueue=how)
+
+    until(lambda: scheduled(rig) or rig.status(job_id) == "failed", "the attempt's end")
+    assert (scheduled(rig), rig.job(job_id).retries_left) == ([job_id], 0)
+
+
+@pytest.mark.parametrize("reaches_queue", [False, True])
+def test_new_limits_leave_it_to_rq_when_a_scheduled_jobs_ttl_has_passed(rig, store, reaches_queue):
+    job = rig.job(rig.submit(jobs.echo, delay=600, enqueue={"ttl": 600}))
+    rig.connection.expire(job.key, 3)
+    deadline = time.monotonic() + 3
+    rig.client.set_limits(job.id, max_runtime="1h")
+
+    if reaches_queue:
+        rig.queue.enqueue_job(job)
+
+    until(lambda: time.monotonic() > deadline, "the first ttl to pass")
+    assert rig.client.get(job.id).state == ("queued" if reaches_queue else "timeout")

@@ -2,6 +2,8 @@ import functools
 import importlib
 import os
 
+import redis
+
 from jobguard.rq import guard
 from tests.apps import jobs
 
@@ -73,6 +75,16 @@ def on_stopped(job, connection):
 
 def take_retries_away(job, *failure):
     job.retries_left = 0
+
+
+def lose_redis_once(job, *failure):
+    """As RQ sets about scheduling the retry, by when it has counted that."""
+
+    def fail(*args, **kwargs):
+        del job.set_status
+        raise redis.ConnectionError("Redis is away")
+
+    job.set_status = fail
 
 
 def grant_a_retry(job, *failure):

@@ -98,3 +98,17 @@ def test_a_parked_job_whose_ttl_runs_out_has_expired_and_was_not_cancelled(make_
     record = rig.wait(hold(rig, "brief", needs_gpus=1, enqueue={"ttl": 8}))
 
     assert (record.state, record.reason) == ("timeout", "expired")
+
+
+def test_a_job_that_is_scheduled_in_the_place_of_a_parked_one_waits_for_its_time(make_rig):
+    rig = make_rig("rq")
+    start_workers(rig, 2, JOBGUARD_GPUS="0")
+    holding(rig, "first", needs_gpus=1)
+    waiting(rig, hold(rig, "moved", needs_gpus=1), "first has")
+
+    hold(rig, "moved", needs_gpus=1, delay=3600)
+    rig.release("first")
+    rig.release("moved")
+
+    assert rig.result(submit(rig, "seen", needs_gpus=1))
+    assert (rig.lines("has-moved"), rig.status("moved"), rig.client.get("moved").state) == ([], "scheduled", "queued")

@@ -52,8 +52,8 @@ def stop_command(name: str = "stop-job") -> Cancel:
 
 
 def _assignment(job: Job, declared: Layer | None) -> Assignment:
-    is_held, enqueued_with, _ = jobs.on_arrival(job)
-    known = enqueued_with if declared is None else declared
+    arrival = jobs.on_arrival(job)
+    known = arrival.options if declared is None else declared
     overrides: Layer = {}
     try:
         overrides = options.parse_overrides(meta.overrides(job))
@@ -63,7 +63,7 @@ def _assignment(job: Job, declared: Layer | None) -> Assignment:
     created = internals.format_time(job.created_at)
     return Assignment(
         jobs.described(job),
-        Delivery(jobs.delivery_key(job), held=created if is_held else None),
+        Delivery(jobs.delivery_key(job), held=created if arrival.has_raced_cancel else None),
         resolved,
         fault,
         declares=declared is None or fault is not None,
@@ -106,9 +106,11 @@ class RqAdapter(Adapter):
     def through_outage(self, action: Callable[[], T]) -> T:
         return through_outage(action, self.is_shut_down_cold, self.job.connection)
 
-    def drop_fallback(self) -> None:
-        """As an attempt begins. If the id was enqueued again during a back-off, no step is left to do this."""
-        job = self.job
+    def clear_leftovers(self) -> None:
+        """As an attempt begins. If the id was enqueued again during a back-off or after a loss, no step does this."""
+        job, own = self.job, self.worker.execution
+        if jobs.on_arrival(job).executions > bool(own):  # RQ's clean-up would fail this run for a lost one, a day later
+            self.through_outage(lambda: internals.remove_other_executions(job, own))
         if self.attempt.stored.attempts > 1:
             self.through_outage(lambda: jobs.drop_fallback(job.connection, job.key, job.id, job.origin))
 

@@ -119,7 +119,7 @@ class Completion:
             return
         if closing.disposition.tell != Tell.AS_IS:
             self._note_disagreement(closing, "A decorator hid this ending, so RQ has the job as finished.")
-        if self._write(closing, stock, kwargs):
+        if self._write(closing, stock, kwargs) and not (self._is_in_retry and self._still_shows(closing, "started")):
             closing.note_written()
         self.let_go()
 
@@ -170,21 +170,23 @@ class Completion:
 
         if not self._write(closing, fail, kwargs):
             self._clean_up(closing, kwargs)
-        # RQ only logs a failure to store this, and then a settler has to.
-        glances = closing.through_outage(lambda: Glance.at(job), job.connection)
         # A settler also ends the record if a hook has taken away the retry that it waits for.
         unsettled = ("started", "failed") if then.tell == Tell.FAILED_FOR_NOW else ("started",)
-        if not any(glance.status in unsettled and glance.key == self._delivery_key for glance in glances):
+        if not self._still_shows(closing, *unsettled):
             closing.note_written()
+
+    def _still_shows(self, closing: Closing, *statuses: str) -> bool:
+        """RQ only logs an error in storing a job's failure, and then a settler has to store it."""
+        glances = closing.through_outage(lambda: Glance.at(self.job), self.job.connection)
+        return any(glance.status in statuses and glance.key == self._delivery_key for glance in glances)
 
     def _write(self, closing: Closing, action: Callable[[], object], kwargs: Keywords) -> bool:
         """RQ saves the whole job with its ending, which would wipe out one enqueued since under the same id."""
-        job = self.job
+        job, counters = self.job, internals.counters_of(self.job)
 
         def unless_replaced() -> None:
-            is_last = closing.disposition.rerun == Rerun.NONE
-            glances = Glance.at(job) if is_last else []
-            if any(glance.created_at != internals.format_time(job.created_at) for glance in glances):
+            vars(job).update(counters)  # or each try in an outage would spend a retry
+            if any(glance.created_at != internals.format_time(job.created_at) for glance in Glance.at(job)):
                 internals.clean_up_execution(self.worker, job, kwargs.get("execution"))
             else:
                 action()

@@ -44,7 +44,7 @@ class InWorker(Completion):
         if self._answer != Admission.GO:
             return
         if isinstance(adapter, StockWorkerAdapter):
-            adapter.drop_fallback()
+            adapter.clear_leftovers()
         work = FunctionWork(self.worker, self.job, adapter.store, attempt.grant, self._call)
         try:
             conclusion = self._close(split.run(attempt, Plan(work, adapter.terms())))

@@ -28,6 +28,7 @@ from jobguard._store import requests
 from jobguard._store.lease import Admission
 from jobguard._store.outages import StoreRejected
 from jobguard._store.room import room_of
+from jobguard._store.stored import Stored
 
 log = logging.getLogger("jobguard")
 
@@ -39,7 +40,14 @@ Dequeue = Callable[[Sequence[Queue], int | None], Taken | None]
 _ON_THE_QUEUE, _ON_THE_ROOM = 1, 0.2
 _BEAT = 30.0
 _SKIPPED = Ending(State.FAILED, "not-started", "The worker's own execute_job passed the job over.")
-_GONE = requests.Cancel("cancel", "The job was deleted or cancelled in RQ while it waited.")
+_GONE = requests.Cancel("cancel", "The job was deleted, cancelled or replaced in RQ while it waited.")
+
+
+def _has_left(job: Job, stored: Stored) -> bool:
+    """Whether the parked job has been cancelled, or another has its id and is to wait for its time or its turn."""
+    status = job.get_status(refresh=False)
+    is_replaced = jobs.delivery_key(job) != stored.delivery_key
+    return status == "canceled" or (is_replaced and status in jobs.WAITING and status != "queued")
 
 
 class Intake:
@@ -126,7 +134,7 @@ class Intake:
             job = worker.job_class.fetch(stored.id, connection=worker.connection, serializer=worker.serializer)
         except NoSuchJobError:
             job = None
-        if job is None or job.get_status(refresh=False) == "canceled":
+        if job is None or _has_left(job, stored):
             self._store.cancel(requests.Job(stored.id), _GONE, only_known=True)
             return None
         adapter = runner.adapter_for(job, placed.lodging)

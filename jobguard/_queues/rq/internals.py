@@ -200,6 +200,18 @@ def remove_executions(job: Job, pipeline: Pipeline) -> None:
             log.debug("Execution %s of job %s has already expired.", execution_id, mention(job.id))
 
 
+def executions_key(job: Job) -> str:
+    return str(job.execution_registry.key)
+
+
+def remove_other_executions(job: Job, own: executions.Execution | None) -> None:
+    with job.connection.pipeline() as pipeline:
+        for execution_id in job.execution_registry.get_execution_ids():
+            if not own or execution_id != own.id:
+                executions.Execution(execution_id, job.id, job.connection).delete(job=job, pipeline=pipeline)
+        pipeline.execute()
+
+
 def format_time(moment: datetime) -> str:
     """As RQ stores it in a job's hash."""
     return utils.utcformat(moment)
@@ -230,6 +242,12 @@ def mark_ended(job: Job) -> None:
 
 def set_result(job: Job, value: object) -> None:
     job._result = value
+
+
+def counters_of(job: Job) -> Keywords:
+    """What RQ changes in memory as it writes an ending, before it knows that the write has worked."""
+    names = ("retries_left", "number_of_retries", "repeats_left", "repeat_intervals")
+    return {name: value for name, value in vars(job).items() if name in names}
 
 
 def mark_failed(job: Job) -> None:

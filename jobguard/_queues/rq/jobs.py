@@ -144,6 +144,8 @@ class Arrival(NamedTuple):
     options: Layer
     """Those that it was enqueued with."""
     tags: Tags
+    executions: int
+    """How many RQ has under its id."""
 
 
 def on_arrival(job: Job) -> Arrival:
@@ -158,9 +160,10 @@ def _read_arrival(job: Job) -> Arrival:
     pipeline = job.connection.pipeline(transaction=False)
     pipeline.zscore(internals.registry_key(CanceledJobRegistry, job.origin), job.id)
     pipeline.hmget(job.key, enqueued.FIELD, enqueued.TAGS)
-    score, (options, tags) = pipeline.execute()
+    pipeline.zcard(internals.executions_key(job))
+    score, (options, tags), executions = pipeline.execute()
     its_tags = enqueued.read_tags(tags, internals.format_time(job.created_at)) or meta.tags_of(job)
-    return Arrival(has_raced_cancel(_enqueued_at(job), score), enqueued.read(job, options), its_tags)
+    return Arrival(has_raced_cancel(_enqueued_at(job), score), enqueued.read(job, options), its_tags, executions)
 
 
 def described(job: Job) -> requests.Job:

@@ -35,7 +35,7 @@ log = logging.getLogger("jobguard")
 
 _THROUGH_RQ = Cancel("cancel", "Cancelled through RQ's own job.cancel(), which doesn't say by whom.")
 _DELETED = Ending(State.KILLED_BY_USER, "cancel", "The job was deleted from RQ.")
-_EXPIRED = Ending(State.TIMEOUT, "expired", "The job passed its ttl in RQ as it waited to run again.")
+_EXPIRED = Ending(State.TIMEOUT, "expired", "The job passed its ttl in RQ as it waited.")
 
 
 def configured_redis() -> None:
@@ -226,7 +226,11 @@ def adopt(store: Store, job_id: str, stored: Stored | None) -> None:
     elif glance.status in WAITING:
         with outages.reaching(glance.connection):
             expires_in = jobs.expires_in(glance.connection, internals.job_key(job_id, glance.job_class))
-        store.enqueued(glance.job, glance.key, expires_in=expires_in)
+        # RQ starts the ttl anew as a job that was held back reaches its queue, so that deadline ends nothing.
+        is_queued = glance.status == "queued"
+        store.enqueued(glance.job, glance.key, expires_in=expires_in if is_queued else None)
+        if expires_in is not None and not is_queued and (adopted := store.read(job_id, review=False)):
+            store.may_expire(adopted.run, expires_in)
 
 
 def resumable(store: Store, stored: Stored) -> Resumable | None:

@@ -26,7 +26,7 @@ from jobguard._model.placing import Lodging, Needs, Want
 from jobguard._model.states import State
 from jobguard._process.plan import ShutdownFlag
 from jobguard._process.starting import holdings, runtimes
-from jobguard._queues.rq import connections, in_worker, internals, jobs, meta, naming
+from jobguard._queues.rq import connections, in_worker, internals, jobs, meta, naming, subclasses
 from jobguard._queues.rq.attempt import RqAdapter
 from jobguard._queues.rq.horse import Horse, HorseWork, Parcel
 from jobguard._queues.rq.internals import AnyWorker
@@ -39,8 +39,6 @@ from jobguard._store.room import room_of
 log = logging.getLogger("jobguard")
 
 _WHILE_BUSY = 0.05
-# These run in the worker's own process before each job, so an application's version may set something up for it.
-_BEFORE_EACH_JOB = ("execute_job", "dequeue_job_and_maintain_ttl", "prepare_execution", "run_maintenance_tasks")
 
 
 class JobRunner:
@@ -54,8 +52,7 @@ class JobRunner:
             settling=lambda: RqSettling(store, worker.connection, worker),
             shutdown=shutdown,
         )
-        theirs = [base for base in type(worker).__mro__ if base.__module__.partition(".")[0] not in ("rq", "jobguard")]
-        self._runs_own_code = any(name in vars(base) for base in theirs for name in _BEFORE_EACH_JOB)
+        self._runs_own_code = subclasses.runs_own_code_before_each_job(type(worker))
         self._declared: dict[str, Layer] = {}
         """What each function that has run has declared. It says which process the next job of it needs."""
         self._busy_pause = _WHILE_BUSY
@@ -173,7 +170,7 @@ class JobRunner:
         if answer != Admission.GO:
             adapter.through_outage(lambda: in_worker.turn_away(adapter, answer))
             return
-        adapter.drop_fallback()
+        adapter.clear_leftovers()
         execution = adapter.through_outage(lambda: worker.prepare_execution(job)) or worker.execution
         try:
             self._perform(adapter, queue, execution)

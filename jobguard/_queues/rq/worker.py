@@ -21,7 +21,7 @@ from jobguard._model.errors import ConfigError
 from jobguard._model.settings import check_environment
 from jobguard._process.plan import ShutdownFlag
 from jobguard._process.starting import running
-from jobguard._queues.rq import connections, internals, jobs
+from jobguard._queues.rq import connections, internals, jobs, subclasses
 from jobguard._queues.rq.attempt import RqAdapter, share_log, stop_command
 from jobguard._queues.rq.environment import name_job
 from jobguard._queues.rq.intake import Dequeue, Intake, Taken
@@ -80,6 +80,7 @@ class GuardedWorkerMixin(_Base):  # type: ignore[misc]
             raise SystemExit(f"jobguard: {error}") from None
         super().bootstrap(*args, **kwargs)
         share_log(self.log)
+        subclasses.warn_of_skipped_methods(type(self), GuardedWorkerMixin)
         connections.remember(self.connection)
         self.queue_class = internals.given_queue_class(self)  # `work` may be called again
         if len(self.queues) > 1:

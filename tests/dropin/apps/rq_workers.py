@@ -28,3 +28,21 @@ class OnAnotherRq(GuardedWorker):
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
         del self._stopped_job_id
+
+
+class Forking(rq.Worker):
+    def execute_job(self, job, queue):
+        note(f"{job.id}-worker", "execute")
+        return super().execute_job(job, queue)
+
+    def main_work_horse(self, job, queue):
+        note(f"{job.id}-worker", "horse")
+        return super().main_work_horse(job, queue)
+
+
+class Hidden(GuardedWorkerMixin, Forking):
+    pass
+
+
+class Remedied(Forking, GuardedWorker):
+    pass
