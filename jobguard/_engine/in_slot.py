@@ -28,8 +28,9 @@ log = logging.getLogger("jobguard")
 
 SERVES_FROM_MEMORY = (
     "This process serves from its own memory, so hooks run here, and only the jobs' functions in the jobs' processes. "
-    "A hook can't see what a function has done, such as rows that it hasn't committed. To run the two together, serve "
-    "from another process, or set max_jobs_per_process to 2 or more."
+    "A hook can't see what a function has done, such as rows that it hasn't committed. And each job is a copy of this "
+    "process as it is, so it can't use a connection or a library's threads that have been used here. To avoid both, "
+    "serve from another process, or set max_jobs_per_process to 2 or more."
 )
 
 

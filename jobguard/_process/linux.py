@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Iterator
 
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 4, 15, 36
 
@@ -53,6 +54,13 @@ def set_title(title: str) -> None:
         if 0 < start < end:
             size = end - start
             ctypes.memmove(start, title.encode(errors="replace")[: size - 1].ljust(size, b"\0"), size)
+
+
+def descriptors() -> Iterator[tuple[int, os.stat_result]]:
+    """This process's open ones, each with its status."""
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):  # the listing's own, or one that another thread has just closed
+            yield descriptor, os.fstat(descriptor)
 
 
 def fill_standard_descriptors() -> None:

@@ -255,3 +255,46 @@ def test_a_fork_that_fails_as_the_worker_is_copied_anew_costs_no_job(own_worker)
 
     assert rig.answer(jobs.echo, 1) == 1
     assert "Could not copy the worker anew" in rig.worker.log
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(("where", "opened"), [("prefork", "TEST_AT_INIT"), ("rq", "TEST_AT_IMPORT")])
+def test_each_job_reads_an_inherited_file_from_where_the_worker_had_got_to(own_worker, where, opened):
+    rig = own_worker(where, **{opened: "data_file"})
+
+    answers = [rig.answer(resources.use, "data_file", task=task) for task in ("guarded", "guarded", "forked")]
+
+    assert answers == [{"works": True, "is_own": False}] * 3
+
+
+@needs("tqdm")
+def test_a_job_that_dies_as_it_draws_a_progress_bar_hangs_no_later_one(own_worker):
+    rig = own_worker("prefork", TEST_AT_INIT="progress_bar")
+
+    assert rig.finish(resources.die_while_drawing).state == "crashed"
+
+    assert rig.answer(resources.use, "progress_bar") == {"works": True, "is_own": False}
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("where", ["solo", "rq"])
+def test_a_thread_pool_works_in_a_job_that_has_to_be_a_copy_of_the_worker(own_worker, where):
+    rig = own_worker(where, TEST_AT_IMPORT="thread_pool")
+
+    assert rig.answer(resources.use, "thread_pool", task="forked") == {"works": True, "is_own": False}
+
+
+def test_a_librarys_thread_from_the_imports_makes_each_job_import_the_application_anew(own_worker):
+    rig = own_worker("solo", TEST_AT_IMPORT="native_thread")
+
+    assert rig.answer(resources.use, "native_thread") == WORKS_AND_IS_OWN
+
+
+@pytest.mark.core
+def test_the_worker_is_not_copied_while_a_plain_tasks_signal_handler_holds_a_lock(own_worker):
+    rig = own_worker("threads", concurrency=2, TEST_AT_IMPORT="lock_in_prerun")
+    rig.plain_answer(acts.keep, "vocabulary", 1)
+    rig.start(jobs.echo, "loads", task="plain")
+    rig.noted("loading")
+
+    assert rig.answer(jobs.echo, 1) == 1

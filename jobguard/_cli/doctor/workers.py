@@ -44,6 +44,7 @@ def before_fork(deployment: Deployment) -> Iterator[Finding]:
 
 def _started_at_import(deployment: Deployment) -> Iterator[Finding]:
     spawned = "so each job has to start a fresh interpreter and import everything again."
+    has_openmp_threads = _openmp_has_threads()  # asked first, since the check of the imports may fork and so end them
     if runtimes.cuda_is_initialised():
         fix = f"Move CUDA calls, torch.cuda.is_available() among them, {_INTO_THE_JOB}"
         if forked := [name for name, options in deployment.options.items() if options.start_method == "fork"]:
@@ -57,7 +58,7 @@ def _started_at_import(deployment: Deployment) -> Iterator[Finding]:
     elif deployment.app and deployment.pool and (found := _left_by_imports(deployment, deployment.pool)):
         text = f"Importing the code leaves {found}, {spawned}"
         yield Finding("fork", Level.WARNING, text, f"Move its first use {_INTO_THE_JOB}")
-    if _openmp_has_threads():
+    if has_openmp_threads:
         text = "Importing the code starts OpenMP's threads, which don't survive a fork. jobguard ends them first."
         fix = f"Move the computation, such as a model's warm-up, {_INTO_THE_JOB}"
         if deployment.app is None:

@@ -23,7 +23,7 @@ from jobguard._process.channel import Channel
 from jobguard._process.ending import exiting
 from jobguard._process.messages import Started, Take
 from jobguard._process.plan import Role, Work
-from jobguard._process.starting import forking, helpers, running, runtimes, telemetry
+from jobguard._process.starting import forking, helpers, offsets, running, runtimes, telemetry
 from jobguard._process.starting.running import RunningJob, Wiring
 
 STACK_SIGNAL = signal.SIGURG  # ignored by default, so harmless to a job that has become another program
@@ -184,6 +184,7 @@ def _settle_in(launch: Launch, *, spawned: bool) -> None:
     keeps_state = isinstance(launch.work, Work) and launch.work.keeps_process_state
     if not spawned:
         forking.after_fork(keep_seeds=keeps_state)
+        offsets.unshare()
         exiting.forget_inherited_handlers()
     if launch.role:
         telemetry.share_metric_files(launch.slot_name)

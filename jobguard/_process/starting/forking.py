@@ -6,6 +6,7 @@ import codecs
 import contextlib
 import io
 import logging
+import queue
 import signal
 import sys
 import threading
@@ -94,9 +95,10 @@ def after_fork(*, keep_seeds: bool) -> None:
         ("multiprocessing.process", _become_main_process),
         ("multiprocessing.util", _run_multiprocessing_hooks),
         ("multiprocessing.forkserver", lambda module: module._forkserver.__init__()),
-        ("concurrent.futures.thread", lambda module: module._threads_queues.clear()),
+        ("concurrent.futures.thread", _empty_thread_pools),
         # A settler forks from a thread, while the worker's own may be reading a date.
         ("_strptime", lambda module: setattr(module, "_cache_lock", threading.Lock())),
+        ("tqdm.std", _renew_tqdm_locks),
         ("django.db", _leave_django_connections),
         ("numpy.random", lambda module: _reseed_numpy(module, keep_seeds)),
         ("torch", lambda module: _reseed_torch(module, keep_seeds)),
@@ -124,6 +126,28 @@ def _run_multiprocessing_hooks(util: Any) -> None:
     # Libraries drop their pooled connections through these hooks.
     util._finalizer_registry.clear()
     util._run_after_forkers()
+
+
+def _empty_thread_pools(module: Any) -> None:
+    """A pool that still counted its threads would start none, and what it is given would wait for ever."""
+    module._threads_queues.clear()
+    for thread in list(vars(threading)["_dangling"]):  # the fork has left these only their objects
+        if getattr(thread, "_target", None) is module._worker and (pool := thread._args[0]()):
+            fresh = {"_work_queue": queue.SimpleQueue(), "_idle_semaphore": threading.Semaphore(0)}
+            vars(pool).update(fresh, _threads=set(), _shutdown_lock=threading.Lock())
+
+
+def _renew_tqdm_locks(std: Any) -> None:
+    """One is a semaphore that all forks share. A job that was stopped as it drew would leave it taken for the rest."""
+    locks = std.TqdmDefaultWriteLock
+    locks.th_lock = threading.RLock()
+    if hasattr(locks, "mp_lock"):
+        del locks.mp_lock
+    kinds = [std.tqdm]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+        if isinstance(lock := vars(kind).get("_lock"), locks):
+            lock.locks = [locks.th_lock]
 
 
 def _leave_django_connections(db: Any) -> None:

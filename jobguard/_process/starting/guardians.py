@@ -19,7 +19,7 @@ from jobguard._process.ending import verdict
 from jobguard._process.ending.strays import kill_strays
 from jobguard._process.guardian import Brief, Connection
 from jobguard._process.messages import Order
-from jobguard._process.starting import forking, holdings
+from jobguard._process.starting import forking, holdings, offsets
 from jobguard._process.watching import cgroup, container
 
 Successor = Callable[[Connection, Order], None]
@@ -47,6 +47,7 @@ def _ready_to_fork() -> Iterator[None]:
     forking.flush_streams()
     linux.fill_standard_descriptors()
     with _forking:
+        offsets.note()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, linux.SIGNALS)
         try:
             yield

@@ -15,7 +15,7 @@ import stat
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 
 import psutil
@@ -42,7 +42,7 @@ class Holdings:
 
     @classmethod
     def now(cls) -> Holdings:
-        files = frozenset((descriptor, status.st_ino) for descriptor, status in _descriptors())
+        files = frozenset((descriptor, status.st_ino) for descriptor, status in linux.descriptors())
         children = frozenset(inspection.children(os.getpid()))
         return cls(frozenset(_thread_ids()), files, children, runtimes.must_spawn("auto"))
 
@@ -59,12 +59,6 @@ def note_redis_servers(servers: Set[int | str], reconnects: Callable[[int, int],
 
 def _thread_ids() -> set[int]:
     return {thread.id for thread in psutil.Process().threads()}
-
-
-def _descriptors() -> Iterator[tuple[int, os.stat_result]]:
-    for descriptor in map(int, os.listdir("/dev/fd")):
-        with contextlib.suppress(OSError):  # the listing's own, or one that another thread has just closed
-            yield descriptor, os.fstat(descriptor)
 
 
 def _peer(descriptor: int) -> int | str | None:
@@ -85,7 +79,7 @@ def sever_redis_connections() -> None:
     dead, other_end = socket.socketpair()
     other_end.close()
     with dead:
-        for descriptor, status in _descriptors():
+        for descriptor, status in linux.descriptors():
             if descriptor > 2 and stat.S_ISSOCK(status.st_mode) and _peer(descriptor) in _redis_servers:
                 os.dup2(dead.fileno(), descriptor, inheritable=False)
 
@@ -107,7 +101,7 @@ def any_thread(is_queues: Callable[[threading.Thread], bool]) -> str | None:
 
 def exclusive(since: Holdings) -> str | None:
     """Something gained since then that only one process can have, in words. A fork shares it, and needn't take it."""
-    for descriptor, status in _descriptors():
+    for descriptor, status in linux.descriptors():
         if (descriptor, status.st_ino) in since.files:
             continue
         with contextlib.suppress(OSError):  # another thread has just closed it
@@ -135,14 +129,14 @@ def hazard(
         if thread.native_id not in since.threads:
             return f"a thread ({thread.name})"
     ours = {sock.fileno() for sock in list(channel.ours)}
-    for descriptor, status in _descriptors():
+    for descriptor, status in linux.descriptors():
         is_new = (descriptor, status.st_ino) not in since.files and descriptor not in ours
         if is_new and (found := _handle(descriptor, status, brokers)):
             return found
     for pid in set(inspection.children(os.getpid())) - since.children:
         if tree.is_alive(pid) and not tree.is_tracker(pid) and not _is_our_helper(pid):
             return f"a child process ({inspection.describe(pid)})"
-    return _native_thread(since)
+    return native_thread(since.threads)
 
 
 def _is_our_helper(pid: int) -> bool:
@@ -182,7 +176,7 @@ def _as_connection(descriptor: int, brokers: Set[int]) -> str | None:
 
 def connection(brokers: Set[int]) -> str | None:
     """Any connection of the application's, in words. The standard streams, sockets under systemd, don't count."""
-    opened = dict(_descriptors())
+    opened = dict(linux.descriptors())
     standard = {status.st_ino for descriptor, status in opened.items() if descriptor <= 2}
     for descriptor, status in opened.items():
         with contextlib.suppress(OSError):  # another thread has just closed it
@@ -206,11 +200,14 @@ def _native_threads() -> dict[int, str]:
     return {thread_id: name for thread_id, name in names.items() if not name.startswith(_HARMLESS_NATIVE_THREADS)}
 
 
-def _native_thread(since: Holdings) -> str | None:
-    """OpenMP and OpenBLAS end their threads before a fork, and start them again on demand. Only a fork shows which."""
+def native_thread(known: Set[int] = frozenset()) -> str | None:
+    """A library's thread that a fork would lack, in words.
+
+    OpenMP and OpenBLAS end their threads before a fork, and start them again on demand. Only a fork shows which.
+    """
 
     def gained() -> dict[int, str]:
-        return {thread_id: name for thread_id, name in _native_threads().items() if thread_id not in since.threads}
+        return {thread_id: name for thread_id, name in _native_threads().items() if thread_id not in known}
 
     found = gained()
     if found and not _survivors & found.keys():
@@ -244,7 +241,7 @@ def serves_from_memory(is_queues: Callable[[threading.Thread], bool], since: Hol
     """
     if not _foreign_threads(is_queues):
         return False
-    for descriptor, status in _descriptors():
+    for descriptor, status in linux.descriptors():
         is_inherited = since and (descriptor, status.st_ino) in since.files
         with contextlib.suppress(OSError):  # another thread has just closed it
             is_own_socket = stat.S_ISSOCK(status.st_mode) and not is_inherited

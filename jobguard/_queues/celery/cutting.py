@@ -33,6 +33,7 @@ from jobguard._queues.celery.settling import CelerySettling
 log = logging.getLogger("jobguard")
 
 _PLAIN_TASKS_LAST_STEPS = 0.2  # a chain's next step can come before the task that sent it is quite over
+_UID = "jobguard-cutting"
 
 _cutter: Cutter | None = None
 
@@ -51,15 +52,17 @@ def install(worker: Worker, shutdown: ShutdownFlag) -> Cutter | None:
         return None
     cutter = _cutter = Cutter(worker, pool, shutdown)
     internals.wrap_process_init(cutter.around_init)
-    signals.task_prerun.connect(_before_task, weak=False, dispatch_uid="jobguard-cutting")
-    signals.task_postrun.connect(_after_task, weak=False, dispatch_uid="jobguard-cutting")
-    signals.worker_process_shutdown.connect(_on_process_shutdown, weak=False, dispatch_uid="jobguard-cutting")
+    signals.task_prerun.connect(_before_task, weak=False, dispatch_uid=_UID)
+    internals.move_receiver(signals.task_prerun, _UID, to_front=True)
+    signals.task_postrun.connect(_after_task, weak=False, dispatch_uid=_UID)
+    signals.worker_process_shutdown.connect(_on_process_shutdown, weak=False, dispatch_uid=_UID)
     return cutter
 
 
 def _before_task(**_: object) -> None:
     if cutter := current():
         cutter.before_task()
+        internals.move_receiver(signals.task_postrun, _UID, to_front=False)  # others may have been connected since
 
 
 def _after_task(**_: object) -> None:
@@ -201,7 +204,7 @@ class Cutter:
         self._has_changed = self._pool != Pool.PREFORK
 
     def before_task(self) -> None:
-        """A task is about to run in this process, and not in a slot."""
+        """A task is about to run in this process, and not in a slot. Its signals' handlers count as part of it."""
         with self._lock:  # so it waits for a cut that is under way
             self._running += 1
         if send := self._postponed_init:

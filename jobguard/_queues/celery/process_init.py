@@ -32,7 +32,8 @@ def left_by_imports(
         return holdings.thread_pool(is_celerys) or (None if is_replaced else holdings.connection(brokers))
     # On these pools tasks count on every thread, such as one that renews a token. A server is the exception: a new
     # interpreter would try to start it again.
-    thread = None if holdings.serves_from_memory(is_celerys) else holdings.any_thread(is_celerys)
+    serves = holdings.serves_from_memory(is_celerys)
+    thread = None if serves else holdings.any_thread(is_celerys) or holdings.native_thread()
     return holdings.thread_pool(is_celerys) or thread or holdings.connection(brokers)
 
 

@@ -16,6 +16,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.shared_memory import SharedMemory
+from pathlib import Path
 
 import redis
 from celery import current_app, signals
@@ -181,6 +182,53 @@ def own_folder():
     os.mkdir(folder := f"cache-{os.getpid()}")
     signals.worker_process_shutdown.connect(lambda **_: shutil.rmtree(folder), weak=False)
     return lambda: os.path.isdir(folder)
+
+
+def data_file():
+    """Its first line is read at once, so the buffer has more."""
+    file = open(threading.__file__, "rb")  # noqa: SIM115
+    header, whole = file.readline(), Path(file.name).read_bytes()
+
+    def read_the_rest():
+        if acts.job_id is None:
+            return True
+        file.seek(len(header))
+        return header + file.read() == whole
+
+    return read_the_rest
+
+
+def progress_bar():
+    from tqdm import tqdm
+
+    return lambda: sum(tqdm(range(3))) == 3
+
+
+def die_while_drawing():
+    from tqdm import tqdm
+
+    tqdm.get_lock().acquire()
+    jobs.segfault()
+
+
+def native_thread():
+    libc = ctypes.CDLL(None)
+    libc.pthread_create(ctypes.byref(ctypes.c_ulong()), None, libc.pause, None)
+    return lambda: True
+
+
+def lock_in_prerun():
+    """As when the first task to come loads a model. The one that is told to holds the lock until it is released."""
+    lock = threading.Lock()
+
+    def load(args, **_):
+        with lock:
+            if args[1:] == ["loads"]:
+                jobs.note("loading", True)
+                acts.wait_for("loaded")
+
+    signals.task_prerun.connect(load, weak=False)
+    return lambda: True
 
 
 def start_of_worker():
