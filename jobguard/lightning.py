@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import itertools
 import math
 import os
 import re
@@ -81,7 +82,7 @@ class GuardCallback(_Callback):  # type: ignore[misc]
         self._release_trainer()  # a tuner may start the loop again within one `fit()`
         self._reset()
         self._fitting = True
-        should_stop()  # from here on there is work to save, so a stop must not come as a signal
+        training.begin(functools.partial(trainer.strategy.reduce_boolean_decision, all=False))
         total = trainer.estimated_stepping_batches
         # Under manual optimisation `global_step` counts each optimiser's steps, which the estimate doesn't.
         total = total if pl_module.automatic_optimization else trainer.max_steps
@@ -118,7 +119,10 @@ class GuardCallback(_Callback):  # type: ignore[misc]
         import torch
 
         # Ranks may validate on unequal shares, and a vote that one of them misses would hang the others.
-        mine = sum(count for count in trainer.num_val_batches if count < math.inf)
+        # An iterable dataset may end before the count that its length or `limit_val_batches` gives.
+        loaders = trainer.fit_loop.epoch_loop.val_loop._combined_loader.flattened
+        is_sure = [hasattr(one, "__len__") and not _is_iterable(getattr(one, "dataset", one)) for one in loaders]
+        mine = sum(itertools.compress(trainer.num_val_batches, is_sure))
         counts = trainer.strategy.all_gather(torch.tensor(mine, device=trainer.strategy.root_device))
         self._shared_validation_batches = int(counts.min())
 
@@ -132,6 +136,7 @@ class GuardCallback(_Callback):  # type: ignore[misc]
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fitting and self._stopped:  # a part of the validation must not choose the best model
+            self._save_stop(trainer)  # only now, since a callback that validates averaged weights has swapped them back
             trainer.training = True
             raise StopIteration
 
@@ -169,18 +174,25 @@ class GuardCallback(_Callback):  # type: ignore[misc]
         if not trainer.strategy.reduce_boolean_decision(stop, all=False):
             return
         self._stopped = trainer.should_stop = True
+        training.note_stopped()
+        if not trainer.validating:
+            self._save_stop(trainer)
+        # `should_stop` alone would wait for `min_epochs`, and then spend the grace on a validation. Each
+        # of Lightning's loops ends at a StopIteration, so the hooks raise one for each in turn.
+        raise StopIteration
+
+    def _save_stop(self, trainer: Any) -> None:
         wanted = training.stop_needs_saving(save_on_cancel=self._save_on_cancel)
         if trainer.strategy.reduce_boolean_decision(wanted, all=False) and self._saves:
             self._saves.save_and_remember(trainer.strategy.broadcast(self._path(trainer)), weights_only=False)
         if self._saves:
             self._saves.has_stopped = True
-        # `should_stop` alone would wait for `min_epochs`, and then spend the grace on a validation. Each
-        # of Lightning's loops ends at a StopIteration, so the hooks raise one for each in turn.
-        raise StopIteration
 
     def _path(self, trainer: Any) -> str:
         attempt = current_attempt()
-        job = re.sub(r"[^\w.-]", "_", attempt.job_id)[:128] if attempt else "stopped"
+        job = _for_file_name(attempt.job_id)[:128] if attempt else "stopped"
+        if self._remember_as != "checkpoint":  # another training of the job may stop at the same step
+            job += f"-{_for_file_name(self._remember_as)[:64]}"
         folder = self._dirpath or os.path.join(trainer.default_root_dir, "checkpoints")
         return checkpoints.absolute(os.path.join(folder, f"{job}-step={trainer.global_step}.ckpt"))
 
@@ -197,3 +209,13 @@ class GuardCallback(_Callback):  # type: ignore[misc]
         if trainer.local_rank == 0:
             info = {"epoch": trainer.current_epoch, "loss": self._loss, "checkpoint": self._checkpoint}
             self._reporter.report(trainer.global_step, self._total, **info)
+
+
+def _is_iterable(dataset: object) -> bool:
+    from torch.utils.data import IterableDataset
+
+    return isinstance(dataset, IterableDataset)
+
+
+def _for_file_name(text: str) -> str:
+    return re.sub(r"[^\w.-]", "_", text)

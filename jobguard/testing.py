@@ -116,7 +116,7 @@ class FakeAttempt:
             undo.callback(calls.enter, calls.enter(page))
             self._undo = undo.pop_all()
         page.on_report = self._on_report
-        self._page, self.reports = page, []
+        self._page, self.reports, self._pid = page, [], os.getpid()
         self._to_interrupt: tuple[int, int] | None = (os.getpid(), threading.get_ident())
         if self._stop_after == 0:
             self.stop()
@@ -134,6 +134,8 @@ class FakeAttempt:
         return isinstance(error, StopRequested) and bool(page[shared_page.STOP])
 
     def _on_report(self, page: mmap.mmap) -> None:
+        if os.getpid() != self._pid:  # a forked child has only a copy of the reports
+            return
         if report := _last_report(page):
             self.reports.append(report)
         if not page[shared_page.STOP]:

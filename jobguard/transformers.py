@@ -60,7 +60,7 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
         self._restore_limit(args)
         self._reset()
         self._training = True
-        should_stop()  # from here on there is work to save, so a stop must not come as a signal
+        training.begin(functools.partial(_on_any_rank, args))
         if state.global_step:  # callbacks aren't told which checkpoint was loaded
             loaded = _checkpoint_at(args, state)
             self._saved_step = state.global_step if loaded and loaded == recall(self._remember_as) else None
@@ -126,6 +126,7 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
         """Ranks hear of a stop at different moments, or on another machine not at all."""
         if not self._stopping and _on_any_rank(args, should_stop()):
             self._stopping = True
+            training.note_stopped()
             wanted = training.stop_needs_saving(save_on_cancel=self._save_on_cancel)
             self._stop_needs_saving = _on_any_rank(args, wanted)
         if self._stopping:

@@ -177,3 +177,14 @@ def test_misuse_is_explained():
         attempt.stop()
     with attempt, pytest.raises(RuntimeError, match="in use already"):
         attempt.__enter__()
+
+
+def test_a_forked_childs_reports_do_not_count_for_stop_after():
+    with FakeAttempt(stop_after=2):
+        if (child := os.fork()) == 0:
+            for step in range(3):
+                jobguard.progress(step)
+            os._exit(0)
+        os.waitpid(child, 0)
+
+        assert not jobguard.should_stop()

@@ -35,6 +35,7 @@ HAS_REMEMBERED = 11  # remember() has been called since the guardian last looked
 WANTS_SCRATCH = 12  # some process of the job waits for its scratch folder
 RING_FILLS = 13  # a quarter of the ring has been written
 GUARDIAN_SIGNALLED = 14  # the guardian has taken a SIGTERM, and is about to tell the job
+TRAINING_STOPPED = 15  # a callback has ended a training for the stop
 
 STOP_PLAIN = 1
 STOP_QUEUE_TIMEOUT = 2

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from jobguard._job import calls, shared_page
+from jobguard._model.errors import StopRequested
 from jobguard._model.states import State
 
 
@@ -20,11 +22,25 @@ def stop_needs_saving(*, save_on_cancel: bool) -> bool:
     return stop is not None and (save_on_cancel or stop.state != State.KILLED_BY_USER)
 
 
+def note_stopped() -> None:
+    if page := calls.current_page():
+        page[shared_page.TRAINING_STOPPED] = 1
+
+
+def begin(on_any_rank: Callable[[bool], bool]) -> None:
+    """A training that follows one which the stop cut short would build on half of it, and have that remembered."""
+    calls.should_stop()  # from here on there is work to save, so a stop must not come as a signal
+    page = calls.current_page()
+    if on_any_rank(bool(page and page[shared_page.TRAINING_STOPPED])):
+        raise StopRequested
+
+
 class Reporter:
     """Adds a callback's values to the job's last report, where `progress` alone would replace it."""
 
     def __init__(self) -> None:
         self._carried: dict[str, Any] = {}
+        self._of_another = ["checkpoint", "loss", "eval_loss"]
 
     def report(self, step: int, total: int | None, **info: Any) -> None:
         if (page := calls.current_page()) is None:
@@ -32,5 +48,7 @@ class Reporter:
         # Nothing can be read while another process is reporting. The values from last time then serve.
         if stored := shared_page.read(page, shared_page.PROGRESS):
             self._carried = json.loads(stored)["info"]
-            self._carried.pop("checkpoint", None)  # it may be that of another training in this job
+        for name in self._of_another:  # these may be those of an earlier training in this job
+            self._carried.pop(name, None)
+        self._of_another = ["checkpoint"]
         calls.progress(step, total, **self._carried | {name: item for name, item in info.items() if item is not None})

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.manual import blocks
 from tests.support.processes import ROOT
-from tests.training.driving import needs, start_preloaded, submit
+from tests.training.driving import needs, result, start_preloaded, submit
 
 pytestmark = needs("torch", "lightning", "pytorch_lightning", "transformers", "accelerate")
 BOTH = pytest.mark.parametrize("framework", ["lightning", "transformers"])
@@ -21,7 +21,12 @@ ON_ONE_QUEUE = pytest.mark.parametrize("shared_rig", ["celery"], indirect=True)
 
 @pytest.fixture(scope="module")
 def rig(shared_rig):
-    start_preloaded(shared_rig, "tests.apps.training_frameworks", HF_HUB_OFFLINE=1, HOME=shared_rig.folder)
+    start_preloaded(
+        shared_rig,
+        "tests.apps.training_frameworks,tests.apps.training_recipes",
+        HF_HUB_OFFLINE=1,
+        HOME=shared_rig.folder,
+    )
     return shared_rig
 
 
@@ -268,3 +273,28 @@ def test_the_manual_s_example_trains_and_reports(rig, framework):
 
     assert record.state == "succeeded", f"{record.message}\n{record.stack}"
     assert (record.progress.step, record.progress.total) == (2, 2)
+
+
+@ON_ONE_QUEUE
+def test_a_stop_during_a_validation_of_averaged_weights_saves_each_set_in_its_place(rig):
+    found = result(rig, "training_recipes:averaged")
+
+    assert (found["remembered"], found["resumed"]) == (["checkpoint"], pytest.approx(found["whole"]))
+
+
+@ON_ONE_QUEUE
+def test_no_training_begins_after_one_that_was_stopped(rig):
+    found = result(rig, "training_recipes:folds")
+
+    assert found["remembered"] == ["fold-0"]
+    assert found["resumed"] == found["whole"] == [12, 112, 212]
+
+
+@ON_ONE_QUEUE
+def test_a_training_does_not_report_the_loss_of_the_one_before(rig):
+    assert result(rig, "training_recipes:losses_at_each_start") == [None, None]
+
+
+@ON_ONE_QUEUE
+def test_ranks_whose_iterable_validation_sets_differ_do_not_wait_for_each_other(rig):
+    assert result(rig, "training_recipes:uneven_validation") == 6
