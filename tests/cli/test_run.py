@@ -346,3 +346,49 @@ def test_a_file_system_with_no_size_is_not_taken_for_full(alone):
 
 def test_a_script_with_no_interpreter_line_runs_under_sh(alone):
     assert in_shell(alone, 'echo "echo ran" >bare; chmod +x bare; "$@"', "./bare").stdout == "ran\n"
+
+
+SAVES_SLOWLY = """
+import os, signal, sys, time
+
+def save(*_):
+    print("saving", flush=True)
+    time.sleep(3)  # longer than a process gets that the command has left behind
+    print("saved", flush=True)
+    sys.exit(0)
+
+signal.signal(signal.SIGTERM, save)
+print("ready", flush=True)
+time.sleep(150)
+"""
+
+
+@pytest.mark.parametrize("first", ["true", "exec > >(cat)"])
+def test_a_scripts_command_has_the_grace_to_save(alone, first):
+    (alone.folder / "train.py").write_text(SAVES_SLOWLY)
+    job = alone.start("run", "--grace", "600", "bash", "-c", f"{first}; {sys.executable} train.py; echo went on")
+    job.logged("ready")
+
+    job.signal(signal.SIGTERM)
+
+    assert job.wait() == 143
+    assert ("saved" in job.log, "went on" in job.log.replace("echo went on", "")) == (True, False)
+
+
+def test_a_second_signal_does_not_cut_short_a_command_that_asks_should_stop(alone):
+    saves = [
+        "import os, signal",
+        "signal.signal(signal.SIGUSR1, lambda *_: os._exit(0))",
+        COOPERATIVE,
+        "time.sleep(150)",
+    ]
+    job = alone.start("run", "--grace", "600", *python("\n".join(saves)))
+    job.logged("ready")
+    job.signal(signal.SIGHUP)
+    job.logged("checkpoint saved")
+
+    job.signal(signal.SIGHUP)
+    job.signal(signal.SIGUSR1)
+
+    job.wait()
+    assert "stopped by itself" in job.log

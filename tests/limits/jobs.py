@@ -5,6 +5,7 @@ import mmap
 import os
 import resource
 import shlex
+import signal
 import subprocess
 import sys
 import threading
@@ -330,3 +331,14 @@ def burn(seconds):
 
 def burn_in_a_child(seconds):
     os.waitpid(fork(burn, seconds), 0)
+
+
+def end_a_child_whose_handler_calls_the_one_before():
+    before = signal.signal(signal.SIGTERM, lambda *arguments: before(*arguments))
+    if (child := os.fork()) == 0:
+        publish("forked")
+        wait_for("never")
+        os._exit(0)
+    wait_for("forked")
+    os.kill(child, signal.SIGTERM)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGTERM

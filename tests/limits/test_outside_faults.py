@@ -73,3 +73,7 @@ def test_a_bus_error_with_room_in_dev_shm_is_a_crash(cramped):
 
     assert end.ending == ("crashed", "bus-error")
     assert "in fill_mapped" in end.evidence.stack
+
+
+def test_a_sigterm_that_a_job_sends_its_own_child_is_not_from_outside(start):
+    assert start().run(jobs.end_a_child_whose_handler_calls_the_one_before).ending == ("succeeded", None)

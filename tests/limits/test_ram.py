@@ -9,6 +9,7 @@ from subprocess import PIPE
 import pytest
 
 from jobguard._process import inspection, linux
+from jobguard._process.watching import memory
 from tests.limits import jobs
 from tests.limits.bench import until
 from tests.limits.jobs import MIB
@@ -280,3 +281,49 @@ class TestWithPsutilAlone:
 
     def test_shared_memory_counts(self, worker):
         assert worker.run(jobs.hold_shared, 200, 1, max_memory=LIMIT).ending == OVER_LIMIT
+
+
+HOLDS_WITH_FORKS = """
+import os, sys
+data = bytearray(b"x") * (120 << 20)
+reading, writing = os.pipe()
+for _ in range(5):
+    if os.fork() == 0:
+        os.close(writing)
+        os.read(reading, 1)
+        os._exit(0)
+print(flush=True)
+input()
+os.close(writing)
+for _ in range(5):
+    os.wait()
+print(flush=True)
+input()
+"""
+
+
+def test_what_forks_have_shared_still_counts_once_they_have_exited():
+    with subprocess.Popen([sys.executable, "-c", HOLDS_WITH_FORKS], stdin=PIPE, stdout=PIPE, bufsize=0) as job:
+        meter = memory.Meter(job.pid)
+        meter._inherited = inspection.Resident(0, 0)  # it is no fork of this process
+        job.stdout.readline()
+        meter.read_exactly([job.pid, *inspection.children(job.pid)])
+        meter._exact_cost = 1  # so that no exact reading follows for an hour
+        job.stdin.write(b"\n")
+        job.stdout.readline()
+
+        total = meter.read([job.pid], None).total
+
+        job.stdin.write(b"\n")
+    assert 120 * MIB <= total < 140 * MIB
+
+
+def test_a_containers_use_leaves_out_what_was_freed_lazily(start, make_container):
+    worker = start(container=make_container(2048 * MIB))
+
+    job = worker.submit(jobs.free_lazily, 60, 6)
+    until((worker.folder / "held").exists, "the job to take its memory")
+    first = job.shows(lambda evidence: evidence.container_memory)
+    later = job.shows(lambda evidence: evidence.memory_curve != first.memory_curve)
+
+    assert 60 * MIB < later.container_memory < 300 * MIB

@@ -92,6 +92,7 @@ def test_the_error_is_found_among_what_ranks_print(output):
     [
         f"WARNING: {FULL}\n{FULL}\n",
         printed(FULL, outermost="find_batch_size"),
+        (printed(FULL, outermost="step") * 2).partition("\n")[2],
         printed(FULL) + DURING + printed("KeyError: 'label'"),
         printed(FULL, "[rank1]: ") + printed("KeyError: 'after a restart'", "[rank0]: "),
         printed(f"AssertionError: expected {rank.FULL}"),

@@ -32,3 +32,25 @@ def test_the_frames_that_stalled_are_kept_among_any_number_of_threads(start, cro
     assert "in wait_for_the_batch" in stack.partition("Current thread")[2].splitlines()[1]
     assert "in fetch_a_batch" in stack
     assert len(stack) <= 8000
+
+
+# By both of the guardian's clocks, each reading of the job's memory takes a minute.
+SLOW_READINGS = """
+import time, types
+from jobguard._process.watching import footprint, time_limits, watch
+spent, read = [0], footprint.Footprint.read
+
+def read_slowly(*args):
+    spent[0] += 60
+    return read(*args)
+
+footprint.Footprint.read = read_slowly
+clocks = {name: lambda name=name: getattr(time, name)() + spent[0] for name in ("monotonic", "thread_time")}
+watch.time = time_limits.time = types.SimpleNamespace(**clocks)
+"""
+
+
+def test_the_time_that_the_guardian_takes_to_measure_a_job_does_not_pass_for_a_pause(start):
+    end = start(setup=SLOW_READINGS).run(jobs.deadlock, stall_timeout=600, max_runtime=6000)
+
+    assert end.ending == ("timeout", "stalled")

@@ -98,24 +98,48 @@ def _tell_each(commands: list[int], shells_stdin: str) -> list[int]:
 
 
 class PausedShell:
-    """In the guardian: the shell of `os.system`, whose commands have been told to stop.
+    """In the guardian: a shell whose commands have been told to stop, and whose end would be the job's.
 
-    That call returns as soon as the shell ends, and the job would end with it. So the shell is stopped, and gets its
-    SIGTERM only once the commands are gone. Sent any sooner, that could overtake the SIGSTOP.
+    It is that of `os.system`, or a script under `jobguard run`. So the shell is stopped, and gets its signal only once
+    the commands are gone. Sent any sooner, that could overtake the SIGSTOP.
     """
 
-    def __init__(self, pid: int) -> None:
-        self._pid = pid
+    def __init__(self, pid: int, signum: int = signal.SIGTERM) -> None:
+        self._pid, self._signum = pid, signum
         tree.send(pid, signal.SIGSTOP)
-        self._commands = _tell_each(_below_shell(pid), _stdin(pid))
+        # One that reads from the shell itself, as after `exec > >(tee log)`, ends only once that has.
+        fed_by_shell = _open_files(pid) - {_stdin(pid)}
+        told = _tell_each(_below_shell(pid), _stdin(pid))
+        self._commands = [one for one in told if not _stdin(one).startswith("pipe:") or _stdin(one) not in fed_by_shell]
         self.resume_if_done()
 
     def resume_if_done(self) -> bool:
         is_done = not any(map(tree.is_alive, self._commands))
         if is_done:
-            tree.send(self._pid, signal.SIGTERM)
+            tree.send(self._pid, self._signum)
             tree.send(self._pid, signal.SIGCONT)
         return is_done
+
+
+def is_shell_that_dies_of(pid: int, signum: int) -> bool:
+    """A script with a trap is left to pass the signal on in its own way."""
+    try:
+        status = _status(pid)
+        is_handled = (int(status["SigCgt"], 16) | int(status["SigIgn"], 16)) >> signum - 1 & 1
+    except (OSError, KeyError):
+        return False
+    return not is_handled and bool(_below_shell(pid))
+
+
+def _status(pid: int) -> dict[str, str]:
+    return dict(line.partition(":")[::2] for line in linux.read(f"/proc/{pid}/status").splitlines())
+
+
+def _open_files(pid: int) -> set[str]:
+    try:
+        return {os.readlink(entry) for entry in os.scandir(f"/proc/{pid}/fd")}
+    except OSError:
+        return set()
 
 
 def _stdin(pid: int) -> str:
@@ -131,7 +155,7 @@ def run_by_system(pid: int) -> int | None:
     That call shows by what it does to signals for its duration: it blocks SIGCHLD, and ignores SIGINT and SIGQUIT.
     """
     try:
-        status = dict(line.partition(":")[::2] for line in linux.read(f"/proc/{pid}/status").splitlines())
+        status = _status(pid)
         blocked, ignored = int(status["SigBlk"], 16), int(status["SigIgn"], 16)
         newest = linux.read(f"/proc/{pid}/task/{pid}/children").split()[-1:]
     except (OSError, KeyError):

@@ -39,6 +39,8 @@ class _Printed:
 
     cause: _Printed | None = None
     was_caught: bool | None = None
+    is_cut: bool = False
+    """Its beginning is missing, so nothing in it says whether it was caught."""
     name: str = ""
     text: str = ""
 
@@ -66,7 +68,7 @@ def _tracebacks(output: str) -> list[_Printed]:
             reading[source] = _Printed(cause=causes.pop(source, None))
         elif current is None:  # the output is only a tail, which may begin in the middle of a traceback
             if _FRAME.match(line):
-                reading[source] = _Printed(was_caught=False)
+                reading[source] = _Printed(was_caught=False, is_cut=True)
         elif not current.name:
             if current.was_caught is None and (frame := _FRAME.match(line)):
                 current.was_caught = frame[1] not in _OUTERMOST
@@ -83,8 +85,10 @@ def _tracebacks(output: str) -> list[_Printed]:
 
 def gpu_error_in(output: str, *, is_all_fatal: bool = False) -> str | None:
     """The last error that a process died of, if that was a lack of GPU memory."""
-    for printed in reversed(_tracebacks(output)):
-        if printed.was_caught and not is_all_fatal:
+    tracebacks = _tracebacks(output)
+    outlives_errors = any(printed.was_caught for printed in tracebacks)
+    for printed in reversed(tracebacks):
+        if (printed.was_caught or (printed.is_cut and outlives_errors)) and not is_all_fatal:
             continue
         link: _Printed | None = printed
         while link:

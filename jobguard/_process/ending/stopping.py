@@ -83,12 +83,19 @@ class Stopper:
             if cause.reason == "stalled" or (cause.state == State.TIMEOUT and not page[shared_page.COOPERATIVE]):
                 self._dump_stack()
             if signum and not insists and not page[shared_page.COOPERATIVE]:
-                shell = None if self._stack is None else commands.run_by_system(root)
-                trees.send(root, signum)
-                if shell:
-                    self._shell = commands.PausedShell(shell)
+                self._signal(signum)
         if insists:
             trees.send(root, signum)
+
+    def _signal(self, signum: int) -> None:
+        root, is_command = self._tree.root, self._stack is None
+        if is_command and commands.is_shell_that_dies_of(root, signum):
+            self._shell = commands.PausedShell(root, signum)
+            return
+        shell = None if is_command else commands.run_by_system(root)
+        trees.send(root, signum)
+        if shell:
+            self._shell = commands.PausedShell(shell)
 
     def change_grace(self, grace: float) -> None:
         """For a job that is stopping already. The new grace counts from when it was told."""

@@ -147,7 +147,7 @@ def _renew_tqdm_locks(std: Any) -> None:
     for kind in kinds:
         kinds += kind.__subclasses__()
         if isinstance(lock := vars(kind).get("_lock"), locks):
-            lock.locks = [locks.th_lock]
+            locks.__init__(lock)
 
 
 def _leave_django_connections(db: Any) -> None:

@@ -173,6 +173,10 @@ class RunningJob:
             self._respawn()
 
     def on_sigterm(self, frame: FrameType | None) -> None:
+        if os.getpid() != self._pid:  # a child that the job is ending, and whose handler has called the one before it
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
+            return
         page = self._page
         if page[shared_page.DONE]:
             return

@@ -70,13 +70,17 @@ class Ceiling:
     """`memory.oom.group` is set, as Kubernetes sets it, so that reaching the limit kills the worker too."""
 
     def use(self) -> int | None:
-        """Bytes that the kernel can't reclaim. Raw usage would count page cache."""
+        """Bytes that the kernel can't reclaim.
+
+        Raw usage would count page cache, and `anon` or `rss` what has been freed lazily. The kernel's lists of pages
+        have neither, and include shared memory.
+        """
         try:
             stat = linux.counters(f"{self.path}/memory.stat")
-            if self.version == 1:
-                return stat["total_rss"] + stat.get("total_shmem", 0)
+            prefix = "total_" if self.version == 1 else ""
+            pages = sum(stat[prefix + name] for name in ("active_anon", "inactive_anon", "unevictable"))
             kernel = sum(stat.get(name, 0) for name in ("kernel_stack", "pagetables", "slab_unreclaimable"))
-            return stat["anon"] + stat["shmem"] + kernel
+            return pages + kernel
         except (OSError, KeyError, ValueError):
             return None
 

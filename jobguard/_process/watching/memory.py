@@ -74,10 +74,13 @@ class Meter:
 
     def _is_over_alone(self, pid: int, threshold: int) -> bool:
         """This takes a look into one process, where an exact reading takes two into each."""
-        excess = self._last[pid].anonymous - self._inherited.anonymous - threshold
+        excess = self._added_by(pid) - threshold
         if excess > self._lazily_freed.get(pid, 0) and (lazy := inspection.lazily_freed(pid)) is not None:
             self._lazily_freed[pid] = lazy
         return excess > self._lazily_freed.get(pid, 0)
+
+    def _added_by(self, pid: int) -> int:
+        return self._last[pid].anonymous - self._inherited.anonymous
 
     def read_exactly(self, pids: list[int]) -> Reading:
         residents = {pid: resident for pid in pids if (resident := inspection.resident(pid))}
@@ -108,8 +111,15 @@ class Meter:
     def _estimate(self, residents: dict[int, Resident], ceiling: int) -> Reading:
         mapped = [self._mapped_once(pid) for pid in residents]
         shared = max([min(self._shared, sum(mapped)), *mapped]) if inspection.Abilities.status else self._shared
-        by_pid = {pid: self._anonymous[pid] + self._mapped_once(pid) for pid in residents}
-        return Reading(sum(self._anonymous.values()) + shared, by_pid, False, ceiling)
+        anonymous = dict(self._anonymous)
+        # Forks that have exited have left their shares to their parent, and the job has at least what that has added.
+        # A fork that no exact reading has met may have inherited pages that were freed lazily.
+        alone = {pid: self._added_by(pid) - lazy for pid, lazy in self._lazily_freed.items() if pid in residents}
+        if alone and inspection.Abilities.status:
+            largest = max(alone, key=alone.__getitem__)
+            anonymous[largest] += max(0, alone[largest] - sum(anonymous.values()))
+        by_pid = {pid: anonymous[pid] + self._mapped_once(pid) for pid in residents}
+        return Reading(sum(anonymous.values()) + shared, by_pid, False, ceiling)
 
     def _exact(self, residents: dict[int, Resident]) -> Reading:
         started = time.thread_time()

@@ -45,6 +45,11 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 WORKER_DIED = Ending(State.ABORTED, "worker-lost", "The worker's process died while the job was running.")
 
 
+def _idle_clock() -> float:
+    """It stands still while this thread works. Reading a large job's memory takes seconds, and that is no pause."""
+    return time.monotonic() - time.thread_time()
+
+
 class Phase(Enum):
     """Where the job's process is. One that runs the job's function alone knows only FUNCTION."""
 
@@ -80,7 +85,7 @@ class Watch:
         self.ended: Report | None = None
         self.told: Proceed | None = None
         self.gpu: GpuWatch | None = None
-        self.turned_at = time.monotonic()
+        self.turned_at = _idle_clock()
         self.left_running: list[int] = []
         """The job's other processes, as its function ended. A hook may need them, so they stay, within its limits."""
         self.grace_ends = math.inf
@@ -218,7 +223,9 @@ class Watch:
         elif isinstance(message, messages.NewLimits) and message.order == self.order.number:
             self._change_limits(message)
         elif isinstance(message, messages.Signal) and message.order == self.order.number:
-            trees.send(self.tree.root, message.signum)
+            # `timeout` and a terminal that closes each send two. The second must not cut short a checkpoint.
+            if not (message.signum in STOP_SIGNALS and self.page[shared_page.COOPERATIVE]):
+                trees.send(self.tree.root, message.signum)
         elif isinstance(message, Answer) and self.phase == Phase.FUNCTION:
             self._apply(message.limits, is_answered=True)
             self._show_time()
@@ -263,7 +270,7 @@ class Watch:
         self._apply(self.limits, is_answered=is_answered)
         self.time.restart()
         self._show_time()
-        self.turned_at = time.monotonic()
+        self.turned_at = _idle_clock()
 
     def _apply(self, limits: Limits, *, is_answered: bool) -> None:
         self.limits = self.evidence.limits = replace(limits, **self.new_limits.changed)
@@ -358,7 +365,7 @@ class Watch:
         return True
 
     def _check_time(self, now: float) -> None:
-        gap, self.turned_at = now - self.turned_at, now
+        gap, self.turned_at = _idle_clock() - self.turned_at, _idle_clock()
         if self.phase == Phase.FUNCTION:
             self.time.check_function(now, self.limits, frozen=gap > _FROZEN)
             self._check_gpu(now)
