@@ -332,26 +332,23 @@ def test_rqs_own_retry_does_not_overwrite_a_job_that_has_been_given_its_id(rq_ri
     assert (rig.wait(job_id).state, rig.result(job_id)) == ("succeeded", "the new one")
 
 
-def test_an_outage_as_rq_schedules_its_retry_does_not_spend_it_twice(rq_rig):
+def test_an_outage_as_rq_schedules_its_retry_does_not_spend_it_twice(rq_rig, store):
     rig = rq_rig
     rig.start_worker()
     how = {"retry": rq.Retry(1, interval=600), "on_failure": rq.Callback(rq_jobs.lose_redis_once)}
 
     job_id = rig.submit(jobs.fail, enqueue=how)
 
-    until(lambda: scheduled(rig) or rig.status(job_id) == "failed", "the attempt's end")
+    until(lambda: (stored := store.read(job_id)) and stored.attempts and not stored.is_held, "the attempt's end")
     assert (scheduled(rig), rig.job(job_id).retries_left) == ([job_id], 0)
 
 
 @pytest.mark.parametrize("reaches_queue", [False, True])
-def test_new_limits_leave_it_to_rq_when_a_scheduled_jobs_ttl_has_passed(rig, store, reaches_queue):
+def test_new_limits_leave_it_to_rq_when_a_scheduled_jobs_ttl_has_passed(rig, store, monkeypatch, reaches_queue):
     job = rig.job(rig.submit(jobs.echo, delay=600, enqueue={"ttl": 600}))
-    rig.connection.expire(job.key, 3)
-    deadline = time.monotonic() + 3
-    rig.client.set_limits(job.id, max_runtime="1h")
+    monkeypatch.setattr("jobguard._queues.rq.jobs.expires_in", lambda client, key: 0)
+    lookup.adopt(store, job.id, None)
 
-    if reaches_queue:
-        rig.queue.enqueue_job(job)
+    rig.queue.enqueue_job(job) if reaches_queue else rig.connection.delete(job.key)
 
-    until(lambda: time.monotonic() > deadline, "the first ttl to pass")
     assert rig.client.get(job.id).state == ("queued" if reaches_queue else "timeout")

@@ -7,9 +7,8 @@ from typing import Any
 import click
 
 from jobguard._cli import bulk_cancel, filters
-from jobguard._cli.common import Exit, by_option, json_option, print_json, redis_option
+from jobguard._cli.common import Exit, by_option, client_for, json_option, print_json, redis_option, rq_url_option
 from jobguard._engine.arguments import checked_id
-from jobguard._engine.client import Client
 from jobguard._model.options import checked, parse_option
 from jobguard._model.records import JobRecord
 from jobguard._model.text import one_line
@@ -28,6 +27,7 @@ from jobguard._present.complaints import complain
 @click.option("--wait", is_flag=True, help="Return only when the jobs have ended.")
 @click.option("--timeout", metavar="DURATION", help="Wait, but no longer than this.")
 @json_option
+@rq_url_option
 @redis_option
 def cancel(
     job_ids: tuple[str, ...],
@@ -38,6 +38,7 @@ def cancel(
     wait: bool,
     timeout: str | None,
     as_json: bool,
+    rq_url: str | None,
     redis_url: str | None,
     **given: Any,
 ) -> Exit:
@@ -66,15 +67,17 @@ def cancel(
         if wanted:
             raise click.UsageError("Give either job ids or filters, and not both.")
         order = bulk_cancel.Order(selection, reason, by, seconds, asks=not yes, waits=waits, patience=patience)
-        return bulk_cancel.carry_out(order, Client(redis_url), as_json=as_json)
+        return bulk_cancel.carry_out(order, client_for(redis_url, rq_url), as_json=as_json)
     if not wanted:
         raise click.UsageError("Give a job id, or a filter such as --tag.")
 
-    client, records = Client(redis_url), []
+    client, records = client_for(redis_url, rq_url), []
     for job_id in wanted:
         records.append(client.cancel(job_id, reason=reason, by=by, grace=seconds))
         if not as_json:
             _print(records[-1])
+    if any(record.state.terminal for record in records):  # its id may be waiting to run again
+        filters.note_blindness(client, selection)
     if waits:  # the answer for a Celery group is the record of just one of its members
         groups = [job_id for job_id, record in zip(wanted, records, strict=True) if record.id != job_id]
         members = {one for group in groups for one in client._store.members_of(group)} - {one.id for one in records}

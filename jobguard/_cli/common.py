@@ -10,13 +10,15 @@ from typing import Any, TypeVar
 
 import click
 
-from jobguard._cli.apps import import_from_current_folder
+from jobguard._cli.apps import import_from_current_folder, is_installed
+from jobguard._engine import lookup
+from jobguard._engine.client import Client
 from jobguard._model.errors import ConfigError, JobguardError, JobNotFound, StoreUnavailable
 from jobguard._model.records import Attempt, JobRecord
 from jobguard._model.units import unquote
 from jobguard._present.complaints import complain
 from jobguard._store import health
-from jobguard._store.store import Store
+from jobguard._store.store import Store, store_for
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -73,6 +75,24 @@ def redis_option(command: F) -> F:
     """Pass `redis_url`: the flag, else JOBGUARD_REDIS_URL, else None."""
     text = "The Redis that holds the records. Default: JOBGUARD_REDIS_URL."
     return click.option("--redis-url", "-u", metavar="URL", callback=_redis_url, help=text)(command)
+
+
+def rq_url_option(command: F) -> F:
+    text = "RQ's Redis, if that is not the one that holds the records."
+    return click.option("--rq-url", metavar="URL", help=text)(command)
+
+
+def client_for(redis_url: str | None, rq_url: str | None) -> Client:
+    """One that also finds the jobs which wait in RQ, where that has a Redis of its own."""
+    client = Client(redis_url)
+    if rq_url:
+        if not is_installed("rq"):
+            raise ConfigError("--rq-url was given, and RQ is not installed. Install jobguard's `rq` extra.")
+        from jobguard._queues.rq import connections
+
+        lookup.configure(client._store.redis)
+        connections.remember(store_for(rq_url).redis)
+    return client
 
 
 def by_option(command: F) -> F:

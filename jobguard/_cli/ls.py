@@ -13,9 +13,8 @@ from rich.live import Live
 from rich.text import Text
 
 from jobguard._cli import filters, table
-from jobguard._cli.common import json_option, note_full_redis, print_json, redis_option
+from jobguard._cli.common import client_for, json_option, note_full_redis, print_json, redis_option, rq_url_option
 from jobguard._cli.terminal import Terminal
-from jobguard._engine.client import Client
 from jobguard._model.errors import StoreUnavailable
 from jobguard._model.options import checked
 from jobguard._model.records import JobRecord
@@ -40,6 +39,7 @@ Fetch = Callable[[], list[JobRecord]]
 @click.option("--limit", "-n", metavar="N", type=click.IntRange(1, 10_000), default=50, help="At most. Default: 50.")
 @click.option("--watch", "-w", is_flag=True, help="Keep the list up to date, until Ctrl-C.")
 @json_option
+@rq_url_option
 @redis_option
 def ls(
     since: str | None,
@@ -49,6 +49,7 @@ def ls(
     limit: int,
     watch: bool,
     as_json: bool,
+    rq_url: str | None,
     redis_url: str | None,
     **given: Any,
 ) -> None:
@@ -67,7 +68,7 @@ def ls(
         raise click.UsageError("--desc needs --sort.")
     seconds = None if since is None else checked("--since", since, parse_duration, "2h")
     selection = replace(filters.selection(**given), since=seconds)
-    client, values = Client(redis_url), list(dict.fromkeys(show if sort is None else (sort, *show)))
+    client, values = client_for(redis_url, rq_url), list(dict.fromkeys(show if sort is None else (sort, *show)))
 
     def fetch() -> list[JobRecord]:
         if sort is None:

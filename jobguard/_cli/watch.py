@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import click
 
 from jobguard._cli.apps import import_from_current_folder, is_installed, load_app
-from jobguard._cli.common import redis_option
+from jobguard._cli.common import redis_option, rq_url_option
 from jobguard._engine import lookup
 from jobguard._engine.functions import configure
 from jobguard._engine.settler import Settler
@@ -71,7 +71,7 @@ class _Everything:
 @click.command()
 @click.option("--app", "-A", "apps", metavar="APP", multiple=True, help="A Celery app to settle for. Repeatable.")
 @click.option("--adopt", metavar="REALM", multiple=True, help="Settle this realm's jobs as the app's. Repeatable.")
-@click.option("--rq-url", metavar="URL", help="RQ's Redis, if that is not the one that holds the records.")
+@rq_url_option
 @redis_option
 def watch(apps: tuple[str, ...], adopt: tuple[str, ...], rq_url: str | None, redis_url: str | None) -> None:
     """Settle the jobs of lost workers, and run their hooks.

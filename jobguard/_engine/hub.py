@@ -57,7 +57,7 @@ class Hub:
     def __init__(self, store: Store, look: Look) -> None:
         self._store, self._look, self.feed = store, look, Feed(store)
         self.joining: list[Listener] = []
-        self._listeners: list[Listener] = []
+        self.listeners: list[Listener] = []
         self._by_channel: dict[str, list[Listener]] = {}
         self._read_upto = math.inf
         """The moment, on Redis's clock, up to which the stream of endings has been read."""
@@ -71,36 +71,36 @@ class Hub:
             except StoreUnavailable as error:
                 self._on_outage(error)
             except Exception as error:
-                for listener in self._listeners:
+                for listener in self.listeners:
                     listener.fail(error)
         self.feed.close()
 
     def _gather(self) -> bool:
         with _lock:
-            self._listeners = [one for one in (*self._listeners, *self.joining) if one.needs_more]
+            self.listeners = [one for one in (*self.listeners, *self.joining) if one.needs_more]
             self.joining = []
-            if not self._listeners:
+            if not self.listeners:
                 del _hubs[self._store]
         self._by_channel = defaultdict(list)
-        for listener in self._listeners:
+        for listener in self.listeners:
             self._by_channel[listener.channel].append(listener)
-        return bool(self._listeners)
+        return bool(self.listeners)
 
     def _on_outage(self, error: StoreUnavailable) -> None:
         log.debug("Still listening, through an outage: %s", error)
-        for listener in self._listeners:
+        for listener in self.listeners:
             listener.outage, listener.is_listening = error, False
             if not listener.is_answered or time.monotonic() - self._answered_at > LONGEST_FOR_READERS:
                 listener.fail(error)
         time.sleep(0.25)
 
     def _turn(self) -> None:
-        if new := [one for one in self._listeners if one.since is None]:
+        if new := [one for one in self.listeners if one.since is None]:
             now = listing.clock(self._store)
             for listener in new:
                 listener.since = now - (time.monotonic() - listener.made_at)
                 self._read_upto = min(self._read_upto, listener.since)
-        due = min((one.look_at for one in self._listeners if one.job_id), default=math.inf)
+        due = min((one.look_at for one in self.listeners if one.job_id), default=math.inf)
         self._receive(0 if new else max(0, min(due, self._caught_up_at + _CATCH_UP) - time.monotonic()))
         self._look_at_due()
         if time.monotonic() - self._caught_up_at >= _CATCH_UP:
@@ -111,14 +111,23 @@ class Hub:
         for channel, stored in self.feed.receive(set(self._by_channel), timeout):
             for listener in self._by_channel.get(channel, ()):
                 if stored:
-                    self._tell(listener, stored.record, stored)
+                    self._pass_on(listener, stored)
                 else:
                     listener.look_at = 0  # its job may have changed since the last look
-        for listener in self._listeners:
+        for listener in self.listeners:
             if not listener.is_listening and self.feed.has(listener.channel):
                 listener.is_listening, listener.outage = True, None
                 listener.is_answered |= listener.job_id is None
                 listener.wake()
+
+    def _pass_on(self, listener: Listener, stored: Stored) -> None:
+        """What has been announced, as opposed to what a look has found."""
+        if listener.job_id and stored.state.terminal and not listener.is_answered:
+            listener.earlier_runs.add(stored.run)
+        if stored.state.terminal and stored.run in listener.earlier_runs:
+            listener.look_at = 0
+        else:
+            self._tell(listener, stored.record, stored)
 
     def _tell(self, listener: Listener, record: JobRecord, stored: Stored | None) -> None:
         if listener.job_id and stored and stored.being_written and stored.now - (stored.ended_at or 0) < WRITING:
@@ -128,7 +137,7 @@ class Hub:
 
     def _look_at_due(self) -> None:
         now, due = time.monotonic(), defaultdict[str, list[Listener]](list)
-        for listener in self._listeners:
+        for listener in self.listeners:
             if listener.job_id and listener.look_at <= now and (listener.job_id in due or len(due) < _LOOKS_AT_ONCE):
                 due[listener.job_id].append(listener)
         if not due:
@@ -136,10 +145,12 @@ class Hub:
         found = {job_id: seen for job_id in due if (seen := self._try_look(job_id, due[job_id]))}
         for listeners in due.values():
             for listener in listeners:
-                listener.look_at = now + max(_CATCH_UP, len(self._listeners) / _LOOKS_A_SECOND)
+                listener.look_at = now + max(_CATCH_UP, len(self.listeners) / _LOOKS_A_SECOND)
         self._receive(0)  # first, since what has been announced meanwhile is older than the looks
         for job_id, (stored, record) in found.items():
             for listener in due[job_id]:
+                if stored and stored.is_ending and not listener.is_answered:
+                    listener.earlier_runs.add(stored.run)
                 if record:
                     self._tell(listener, record, stored if stored and stored.state == record.state else None)
                 listener.is_answered = True
@@ -162,7 +173,7 @@ class Hub:
         except StoreRefused as error:
             log.debug("Listening on without looking for lost workers: %s", error)
         by_job = defaultdict(list)
-        for listener in self._listeners:
+        for listener in self.listeners:
             by_job[listener.job_id].append(listener)
         began, endings = listing.clock(self._store), list(feed.endings(self._store, self._read_upto))
         self._receive(0)
@@ -175,14 +186,17 @@ class Hub:
             ]
             if missed and (stored := self._store.read_run(ended.run)):
                 for listener in missed:
-                    self._tell(listener, stored.record, stored)
+                    self._pass_on(listener, stored)
         self._read_upto, self._caught_up_at = began, time.monotonic()
 
 
 def _after_fork() -> None:
     global _lock
     _lock = threading.Lock()  # another thread may have held it at the fork
-    _inherited.extend(_hubs.values())
+    for hub in _hubs.values():
+        _inherited.append(hub)
+        for listener in (*hub.listeners, *hub.joining):
+            listener.orphan()
     _hubs.clear()
 
 

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Collection
 
+from jobguard._model.errors import JobguardError
 from jobguard._model.records import JobRecord
 from jobguard._store import feed
 from jobguard._store.store import Store
@@ -26,6 +27,8 @@ class Listener:
         """When it was made, on Redis's clock."""
         self.look_at = 0.0
         """When its job's record is to be read."""
+        self.earlier_runs: set[str] = set()
+        """Those of its job that were ending as it was made. Its caller may have sent the id again by then."""
         self.wake: Callable[[], object] = lambda: None
         self.is_listening = self.is_answered = self.is_closed = False
         self.outage: Exception | None = None
@@ -49,7 +52,8 @@ class Listener:
         standing = run, record.state.value, len(record.attempts) and record.attempts[-1].number
         shown = None if record.state.terminal else hash((standing, repr(record.progress)))
         at, before = self._last.get(run, (0, 0))
-        if self._is_over or before in (None, shown) or (now < at and shown is not None):
+        is_older = now < at if stored else bool(self._last.keys() - self.earlier_runs - {""})
+        if self._is_over or before in (None, shown) or (is_older and shown is not None):
             return
         self._last[run] = now, shown
         if len(self._last) > _REMEMBERED:
@@ -63,6 +67,11 @@ class Listener:
     def fail(self, error: BaseException) -> None:
         self._error = error
         self.wake()
+
+    def orphan(self) -> None:
+        """In a forked child, which has no hub's thread, though that may have held a lock."""
+        self._lock, self.wake = threading.Lock(), lambda: None
+        self._error = JobguardError("This process was forked after events() had been called. Call it again here.")
 
     @property
     def needs_more(self) -> bool:

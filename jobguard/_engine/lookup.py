@@ -57,6 +57,8 @@ class Lookup(Protocol):
     def completed(self, source: str | redis.Redis) -> str | redis.Redis:
         """Celery's alone: the source, with what a sentinel:// URL leaves to the application's settings."""
 
+    def is_out_of_reach(self, store: Store) -> bool: ...
+
     def get(self, store: Store, job_id: str, stored: Stored | None) -> JobRecord | None: ...
 
     def cancel(self, store: Store, job_id: str, stored: Stored | None, cancel: Cancel) -> Stored | None: ...
@@ -97,11 +99,14 @@ def holders(stored: Stored | None) -> Iterator[Lookup]:
 def why_blind(store: Store) -> str | None:
     """Why jobs that wait in their queue can't be seen from this process, if there may be any."""
     try:
-        is_blind = not _installed("rq") and listing.has_rq_queues(store)
+        if _installed("rq"):
+            remedy = "RQ's Redis: name it with --rq-url, or make an rq.Queue on it"
+            is_blind = _load("rq").is_out_of_reach(store)
+        else:
+            remedy, is_blind = 'RQ: pip install "jobguard[rq]"', listing.has_rq_queues(store)
     except StoreRefused:  # its user may read only jobguard's keys, and so has no use for RQ
         return None
-    remedy = 'pip install "jobguard[rq]"'
-    return f"RQ jobs that no worker has taken yet can't be seen from here without RQ: {remedy}." if is_blind else None
+    return f"RQ jobs that no worker has taken yet can't be seen from here without {remedy}." if is_blind else None
 
 
 _configured: str | redis.Redis | None = None

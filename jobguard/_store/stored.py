@@ -255,9 +255,13 @@ class Stored:
         return Decided(data["at"], ending, standing)
 
     @property
-    def ends_shortly(self) -> bool:
+    def is_ending(self) -> bool:
         """The queue may show the job as ended already, and the record follows once the job's process has exited."""
-        return bool((decided := self.decided) and decided.standing.state.terminal and self.now - decided.at < ENDING)
+        return bool((decided := self.decided) and decided.standing.state.terminal)
+
+    @property
+    def ends_shortly(self) -> bool:
+        return bool(self.is_ending and (decided := self.decided) and self.now - decided.at < ENDING)
 
     def as_decided(self) -> Stored:
         """The record as it is going to be. It is for the job's own hooks, which can't wait for that."""

@@ -3,6 +3,7 @@ import signal
 
 import pytest
 
+from devtools.servers import RedisServer
 from jobguard._cli.following import fresh_lines
 from tests.apps import jobs
 from tests.cli.support import HOLD, is_one_line, python
@@ -124,3 +125,19 @@ def test_cancel_says_when_it_stopped_nothing(cli):
     assert result.returncode == 3
     assert "done: had already ended as succeeded" in result.stdout
     assert "The id was unknown" in result.stdout
+
+
+def test_rq_jobs_that_wait_in_another_redis_are_found_with_rq_url_and_else_said_to_be_missed(make_rig, cli, tmp_path):
+    (tmp_path / "other").mkdir()
+    with RedisServer(tmp_path / "other") as other:
+        rig = make_rig("rq", on=other)
+        rig.submit(jobs.echo, job_id="nightly")
+        rig.start_worker("--burst", wait=False, **cli.env).wait()
+        rig.submit(jobs.echo, job_id="nightly")
+
+        for blind in (cli("ls"), cli("cancel", "nightly")):
+            assert "name it with --rq-url" in blind.stderr
+        assert "queued" in cli("ls", "--rq-url", other.url).stdout
+        told = cli("cancel", "nightly", "--rq-url", other.url)
+
+        assert (told.stderr, rig.status("nightly")) == ("", "canceled")

@@ -119,3 +119,31 @@ def test_a_hook_is_cut_off_though_redis_refuses_our_subscription(own_worker, ser
     rig = own_worker("rq", JOBGUARD_HOOK_TIMEOUT="1s")
 
     assert "had not returned" in " ".join(rig.succeed(hooks={"on_success": [acts.hang]}).warnings)
+
+
+def sent_again_during_its_hooks(rig):
+    job_id = rig.start(jobs.fail, hooks={"on_failure": [acts.hold_in_hook]})
+    rig.noted(f"{job_id}-in-hook")
+    rig.send(job_id, "guarded", [path_of(jobs.count), job_id], {})
+    return job_id
+
+
+@pytest.mark.parametrize("where", QUEUES)
+def test_a_wait_that_begins_then_is_for_the_run_that_has_been_sent_since(rig):
+    job_id = sent_again_during_its_hooks(rig)
+    events = rig.client.events(job_id=job_id)
+
+    rig.release(f"{job_id}-hook")
+
+    assert [record.state for record in events][-1] == "succeeded"
+
+
+@pytest.mark.parametrize("where", QUEUES)
+def test_so_is_a_cancel(rig):
+    job_id = sent_again_during_its_hooks(rig)
+
+    rig.client.cancel(job_id)
+
+    rig.release(f"{job_id}-hook")
+    rig.drain()
+    assert (rig.wait(job_id).state, job_id in rig.lines("ran")) == ("killed-by-user", False)

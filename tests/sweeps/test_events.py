@@ -1,7 +1,10 @@
 """Changes are pushed to whoever listens, and no ending is missed."""
 
 import asyncio
+import os
+import signal
 import threading
+from dataclasses import replace
 from itertools import islice
 
 import pytest
@@ -12,8 +15,9 @@ from redis.retry import Retry
 import jobguard
 from jobguard import aio
 from jobguard._engine import hub
+from jobguard._engine.listener import Listener
 from jobguard._queues.rq import connections
-from jobguard._store.store import PREFIX
+from jobguard._store.store import PREFIX, store_for
 from tests.apps import jobs
 from tests.support.rigs import absent_owner
 from tests.support.waiting import PATIENCE, until
@@ -212,3 +216,31 @@ def test_another_redis_of_rqs_that_is_away_holds_up_no_ending(server, tmp_path, 
 
     until(lambda: of_tag._listener.has_heard_end_of(lease.run), "the ending")
     assert (next(of_tag).state, of_job._listener.needs_more) == ("succeeded", True)
+
+
+def test_a_look_from_before_a_job_had_a_record_does_not_follow_its_start(server):
+    stored = started(server.url, "a").stored
+    listener = Listener(store_for(server.url), "a", None)
+
+    listener.hear(stored.record, stored)
+    listener.hear(replace(stored.record, state=jobguard.State.QUEUED, attempts=()), None)
+
+    assert (listener.take().state, listener.take()) == ("running", None)
+
+
+def test_events_from_before_a_fork_say_so_in_the_child_and_go_on_in_the_parent(server):
+    events = jobguard.events()
+
+    if (child := os.fork()) == 0:
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(int(PATIENCE))
+            next(events)
+        except jobguard.JobguardError:
+            os._exit(0)
+        finally:
+            os._exit(1)
+
+    assert os.waitpid(child, 0)[1] == 0
+    started(server.url, "a")
+    assert next(events).id == "a"

@@ -10,7 +10,7 @@ import click
 from rich.text import Text
 
 from jobguard._cli.apps import is_installed
-from jobguard._cli.common import Exit, json_option, print_json, redis_option
+from jobguard._cli.common import Exit, json_option, print_json, redis_option, rq_url_option
 from jobguard._cli.doctor import devices, host, hosts, storage, timeouts, workers
 from jobguard._cli.doctor.deployment import Deployment, load
 from jobguard._cli.doctor.findings import Finding, Level
@@ -32,7 +32,7 @@ _STYLES = {Level.OK: "green", Level.NOTE: "cyan", Level.WARNING: "yellow", Level
 @click.option("--concurrency", "-c", metavar="N", type=click.IntRange(1), help="Jobs at once in this container.")
 @click.option("--pool", "-P", metavar="POOL", help="As given to `celery worker`.")
 @click.option("--worker-class", "-w", metavar="CLASS", help="As given to `rq worker`.")
-@click.option("--rq-url", metavar="URL", help="RQ's Redis, if that is not the one that holds the records.")
+@rq_url_option
 @click.option("--no-init", is_flag=True, help="Don't run Celery's worker_process_init, which may load a model.")
 @click.option("--strict", is_flag=True, help="Exit with 1 for a warning too.")
 @json_option

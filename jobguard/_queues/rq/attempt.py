@@ -108,7 +108,8 @@ class RqAdapter(Adapter):
 
     def clear_leftovers(self) -> None:
         """As an attempt begins. If the id was enqueued again during a back-off or after a loss, no step does this."""
-        job, own = self.job, self.worker.execution
+        job, is_stock = self.job, isinstance(self, StockWorkerAdapter)
+        own = self.worker.execution if is_stock else None  # `GuardedWorker` has yet to make one
         if jobs.on_arrival(job).executions > bool(own):  # RQ's clean-up would fail this run for a lost one, a day later
             self.through_outage(lambda: internals.remove_other_executions(job, own))
         if self.attempt.stored.attempts > 1:

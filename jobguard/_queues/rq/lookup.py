@@ -25,7 +25,7 @@ from jobguard._model.states import Ending, State
 from jobguard._queues.rq import backlog, connections, internals, jobs, prefixes, resending, withdrawing
 from jobguard._queues.rq.glances import Glance
 from jobguard._queues.rq.jobs import ENDED, WAITING
-from jobguard._store import connection, outages
+from jobguard._store import connection, listing, outages
 from jobguard._store.listing import Selection
 from jobguard._store.requests import Cancel, Cancelling
 from jobguard._store.store import Step, Store, store_for
@@ -55,6 +55,13 @@ def own_redis() -> Redis | None:
             "which holds the job. Use jobguard.Client(queue.connection), or set JOBGUARD_REDIS_URL."
         )
     return clients[0] if clients else None
+
+
+def is_out_of_reach(store: Store) -> bool:
+    """Whether RQ's jobs have records here, and RQ itself is in a Redis that this process doesn't know."""
+    if not any(scope.startswith("rq:") for scope in store.scopes()):
+        return False
+    return not any(listing.has_rq_queues(store_for(client)) for client in connections.holding_jobs(store))
 
 
 def _glance(store: Store, job_id: str) -> Glance | None:
@@ -191,8 +198,15 @@ def cancel_together(store: Store, job_ids: list[str], request: Cancel) -> dict[s
     return answers
 
 
+def _has_followed(glance: Glance, stored: Stored) -> bool:
+    """Whether the id has been enqueued again since the ending of a run that is not quite over."""
+    return stored.is_ending and glance.key != stored.delivery_key and glance.status in (*WAITING, "started")
+
+
 def _cancelling(store: Store, glance: Glance, stored: Stored | None) -> Cancelling | Stored:
     """What to ask of the store, or the answer if the job has ended."""
+    if stored and _has_followed(glance, stored):
+        store.enqueued(glance.job, glance.key)  # the last run is still in its hooks, and the cancel is for this one
     is_rerun = stored is not None and glance.is_rerun_of(stored)
     if stored is not None and stored.state.terminal and not is_rerun and not stored.awaits_message:
         return stored

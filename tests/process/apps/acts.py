@@ -303,3 +303,8 @@ def quote_the_workers_command():
 def outlast_a_second(record):
     """An `on_end`. That is longer than a guardian takes to clear up."""
     time.sleep(1)
+
+
+def hold_in_hook():
+    jobs.note(f"{job_id}-in-hook", True)
+    wait_for(f"{job_id}-hook")
