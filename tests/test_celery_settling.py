@@ -115,14 +115,27 @@ def test_a_next_step_that_cannot_be_sent_fails_the_task_once_and_with_a_warning(
     assert "failed to send its callbacks" in " ".join(rig.client.get(job_id).warnings)
 
 
-def test_a_result_that_is_only_passed_on_need_not_suit_the_result_serializer(make_rig):
-    rig = make_rig("celery", task_ignore_result=True, task_serializer="pickle", accept_content=["pickle", "json"])
+def test_an_errback_that_always_crashes_is_tried_once_more_and_holds_up_no_on_end(celery_rig):
+    rig = celery_rig
+    rig.start_worker()
+
+    rig.signature(jobs.fail).apply_async(link_error=rig.app.signature("crashing errback"))
+
+    assert rig.noted("on_end")["state"] == "failed"
+    assert len(rig.lines("errback")) == 2
+
+
+@pytest.mark.parametrize("serializer", ["pickle", "json"])
+def test_a_result_that_is_only_passed_on_has_to_suit_the_next_steps_serializer(make_rig, serializer):
+    rig = make_rig("celery", task_ignore_result=True, task_serializer=serializer, accept_content=["pickle", "json"])
     rig.start_worker()
 
     (rig.signature(jobs.return_set) | rig.app.signature("callback")).delay()
 
-    assert rig.noted("on_end")["state"] == "succeeded"
-    assert rig.noted("callback") == "{1, 2}"
+    if serializer == "pickle":
+        assert (rig.noted("on_end")["state"], rig.noted("callback")) == ("succeeded", "{1, 2}")
+    else:
+        assert rig.noted("on_end")["reason"] == "bad-result"
 
 
 def test_a_rejection_that_is_retried_calls_no_errback(celery_rig):

@@ -271,9 +271,9 @@ class Store:
     def warn(self, run: str, text: str) -> None:
         self.call("warn", run=run, text=text)
 
-    def retry_expires(self, attempt: Follows, seconds: float) -> None:
+    def retry_expires(self, attempt: Follows, key: str, seconds: float) -> None:
         """End the job if no worker has taken, within this time, the retry that the attempt has sent."""
-        self.call("retry_expires", run=attempt.run, attempt=attempt.number, seconds=seconds)
+        self.call("retry_expires", run=attempt.run, attempt=attempt.number, delivery=key, seconds=seconds)
 
     def remark(self, run: str, attempt: int | None, notes: Mapping[str, object]) -> None:
         """Add to the `settler_notes` of that attempt, or with None of the latest."""

@@ -51,6 +51,11 @@ def make_app(settings):
     def callback(result):
         jobs.note("callback", repr(result))
 
+    @app.task(name="crashing errback", shared=False)
+    def crashing_errback(request, error, traceback):
+        jobs.note("errback", "crashes")
+        jobs.segfault()
+
     @app.task(name="errback", shared=False)
     def errback(request, error, traceback):
         jobs.note("errback", type(error).__name__)

@@ -238,7 +238,8 @@ class Cutter:
         if self._slots.has_kept(kind):
             return self._slots
         with self._lock:
-            if self._from_imports and self._pool != Pool.PREFORK and not self._at_birth.needs_spawn:
+            # The survey may fork, which hangs in OpenBLAS while a plain task is using that.
+            if self._from_imports and self._pool != Pool.PREFORK and not (self._at_birth.needs_spawn or self._running):
                 self._survey_imports_again()
             if self._choice:
                 self._say(*self._choice)

@@ -13,12 +13,12 @@ import time
 
 from celery import states
 from celery.app.task import Context
-from kombu.exceptions import EncodeError
+from kombu.exceptions import EncodeError, OperationalError
 
 from jobguard._model.errors import StoreUnavailable
 from jobguard._queues.celery import internals, work
 from jobguard._queues.celery.internals import Keywords, Task
-from jobguard._store.outages import through_outage
+from jobguard._store.outages import is_outage, through_outage
 from jobguard._store.store import Store
 from jobguard._store.stored import Stored
 
@@ -68,8 +68,14 @@ def tell_rest(store: Store, stored: Stored, task: Task, request: Context, meta: 
         return
     if request.chord:
         time.sleep(internals.chord_claim_left(task.backend, request.group))
-    if state == states.SUCCESS:
-        task.backend.mark_as_done(request.id, meta["result"], request, store_result=False)
-    else:
-        task.backend.mark_as_failure(request.id, meta["result"], meta.get("traceback"), request=request)
-    note_told(store, stored.run, stored.attempts, request, state)
+    # Noted first, or an errback that always raises or crashes would be called at each try of this step.
+    through_outage(lambda: store.remark(stored.run, stored.attempts, {_TOLD: True}))
+    try:
+        if state == states.SUCCESS:
+            task.backend.mark_as_done(request.id, meta["result"], request, store_result=False)
+        else:
+            task.backend.mark_as_failure(request.id, meta["result"], meta.get("traceback"), request=request)
+    except Exception as error:
+        if is_outage(error) or isinstance(error, OperationalError):
+            through_outage(lambda: store.remark(stored.run, stored.attempts, {_TOLD: False}))
+        raise

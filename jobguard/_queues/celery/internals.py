@@ -481,7 +481,8 @@ def has_receivers(signal: Signal) -> bool:
 def move_receiver(signal: Signal, dispatch_uid: str, *, to_front: bool) -> None:
     """Have it called before all the others, or after them."""
     with signal.lock:
-        signal.receivers.sort(key=lambda entry: (entry[0][0] == dispatch_uid) != to_front)
+        # A list looks empty while it is sorted in place, and a tracer asks that without the lock.
+        signal.receivers[:] = sorted(signal.receivers, key=lambda entry: (entry[0][0] == dispatch_uid) != to_front)
         signal.sender_receivers_cache.clear()
 
 

@@ -103,7 +103,7 @@ def _note(
     if running and envelope.FOLLOWS in headers:
         is_retry = (fields.get("retries") or 0) > running.retries
         running.continued = "retry" if is_retry else "replacement"
-        _note_expiry(running, fields)
+        _note_expiry(running, headers[envelope.KEY], fields)
         return
     app, broker = apps_by_task[sender], headers.get(realms.HEADER)
     if broker and broker not in (*realms.written_to(app), *realms.read_from(app)):
@@ -126,11 +126,11 @@ def _expires_in(fields: Mapping[str, Any]) -> float | None:
     return envelope.unix_time(expires) - time.time() + _EXPIRY_MARGIN if expires else None
 
 
-def _note_expiry(here: RunningHere, fields: Mapping[str, Any]) -> None:
+def _note_expiry(here: RunningHere, key: str, fields: Mapping[str, Any]) -> None:
     """Celery gives a retry the `expires` of the first message, and RabbitMQ drops an expired one without a word."""
     try:
         if (seconds := _expires_in(fields)) is not None:
-            here.store.retry_expires(here.attempt, seconds)
+            here.store.retry_expires(here.attempt, key, seconds)
     except JobguardError as error:
         log.warning("The record of task %s won't show it if its retry expires. %s", mention(here.job_id), error)
 

@@ -13,6 +13,7 @@ from types import FrameType
 
 from celery import states
 from celery.app.task import Context
+from celery.canvas import Signature
 from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded
 from celery.result import result_from_tuple
 from kombu import serialization
@@ -27,7 +28,7 @@ from jobguard._process.messages import Outcome
 from jobguard._process.plan import Work
 from jobguard._process.starting import running
 from jobguard._queues.celery import envelope, internals, publishing, realms, streams
-from jobguard._queues.celery.internals import Keywords, Task
+from jobguard._queues.celery.internals import App, Keywords, Task
 from jobguard._queues.celery.publishing import RunningHere
 from jobguard._queues.celery.spawning import Origin
 from jobguard._store.store import Store
@@ -142,21 +143,30 @@ class TaskWork(Work):
             stored = task.backend.prepare_value(value) if needs_result(task, self.request) else None
             _, _, data = serialization.dumps(stored, result_serializer(task))
         except Exception as error:
-            if not self._backend_refuses(value):  # it goes on in another encoding, and a settler gets no copy
+            if not self._is_refused(value):  # it goes on in another encoding, and a settler gets no copy
                 return Interpretation()
             self.refusal = error
             message = f"The job's result can't be stored by Celery ({describe(error)})."
             return Interpretation(Ending(State.FAILED, "bad-result", message))
         return Interpretation(result=data.encode() if isinstance(data, str) else data)
 
-    def _backend_refuses(self, value: object) -> bool:
+    def _is_refused(self, value: object) -> bool:
         """For a value that the result serializer can't take. A next step is sent it with that step's own serializer."""
-        if not (_stores_result(self.task, self.request) or self.request.chord):
+        task, request = self.task, self.request
+        steps = [task.app.signature(one) for one in (*(request.callbacks or ()), *(request.chain or ())[-1:])]
+        if result_serializer(task) in {_serializer_of(task.app, step) for step in steps if not step.immutable}:
+            return True
+        if not (_stores_result(task, request) or request.chord):
             return False
         try:
-            return not (internals.pickles_results(self.task.backend) and pickle.dumps(value))
+            return not (internals.pickles_results(task.backend) and pickle.dumps(value))
         except Exception:
             return True
+
+
+def _serializer_of(app: App, step: Signature) -> str:
+    declared = getattr(app.tasks.get(step.task), "serializer", None)
+    return str(step.options.get("serializer") or declared or app.conf.task_serializer)
 
 
 class FunctionWork(TaskWork):

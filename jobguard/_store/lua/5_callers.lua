@@ -184,6 +184,7 @@ function ops.retry_expires()
   local job = load(args.run)
   if job and job.attempts == args.attempt and LIVE[job.state] and job.phase ~= 'claimed' then
     call('ZADD', EXPIRIES, exact(now + args.seconds), job.run)
+    set(job, {expects = args.delivery})  -- so that no other send of the id is turned away in its place
   end
   return 1
 end
