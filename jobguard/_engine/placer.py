@@ -49,6 +49,8 @@ class Chooser:
         choice = placement.choose(waiters, machine, ledger)
         if choice.reservation:
             ledgers.reserve(self._store, choice.reservation)
+        for booking in placement.kept_in_the_way(waiters, machine, ledger):
+            ledgers.evict_kept(self._store, booking.job_id)
         lodging = (
             Lodging(choice.waiter.want.needs, choice.spot, machine.memory) if choice.waiter and choice.spot else None
         )
@@ -90,11 +92,11 @@ class Placer:
             self._note(look.ledger)
             waiters = [_ranked(waiter, ranks[scope]) if ranks else waiter for scope, waiter in look.waiters]
             choice, lodging = self._chooser.choose(waiters, look.ledger)
+            machine = self._chooser.machine(look.ledger)
+            self.has_work = any(machine.could_hold(waiter.want.needs) for waiter in waiters)
+            self._clear_lanes(waiters, machine)  # at every look, since other lanes may never run dry
             if choice.waiter is None:
-                machine = self._chooser.machine(look.ledger)
-                self.has_work = any(machine.could_hold(waiter.want.needs) for waiter in waiters)
                 self.rooms.look_within(min(choice.look_in, _WHILE_WAITING))
-                self._clear_lanes(waiters, machine)
                 return None
             self.rooms.look_within(0)
             if parked := self.rooms.fetch(choice.waiter.run):  # or another worker has been quicker
@@ -132,9 +134,8 @@ class Placer:
 
     def _report(self) -> Ledger:
         machine = self._chooser.machine(self._ledger)
-        profile = fleet.Profile(
-            self.name, self._store.settings.host, self.queues, self.rooms.attended, machine, self._version
-        )
+        where = self.name, self._store.settings.host, self.queues, self.rooms.attended
+        profile = fleet.Profile(*where, machine, self._version, self._is_stopping())
         began = time.monotonic()
         ledger = fleet.report(self._store, self._id, profile, has_reported=self._has_reported)
         self._reported_at, self._has_reported = began, True

@@ -73,7 +73,7 @@ class Recording:
         told = report.disposition
         written = (told.ending.state if told.rerun == Rerun.NONE else State.QUEUED) if told and report.written else None
         kept.update(memory_share=share, written=written, keeps=report.kept, gpu_fault=is_gpu_fault(report.error))
-        kept.update(after_error=report.outcome.interpretation.after_error)
+        kept.update(after_error=report.outcome.interpretation.after_error, over_gpu_limit=_is_over_gpu_limit(report))
         if not self._adapter.through_outage(functools.partial(lease.finish, report.ending, then, **kept)):
             log.warning("Job %s has ended, but had been given up for lost. Nothing was written.", self._label)
             return None
@@ -122,6 +122,11 @@ class Recording:
             "result": meant.result if fits and not report.written else None,
             "settler_notes": {**settler_notes, "attempt": self._lease.number} if settler_notes else None,
         }
+
+
+def _is_over_gpu_limit(report: Report) -> bool:
+    limit, use = report.evidence.get("gpu_memory_limit"), report.evidence.get("gpu_memory") or {}
+    return bool(limit and max(use.values(), default=0) > limit)
 
 
 def encoded_evidence(evidence: Mapping[str, Any]) -> bytes:

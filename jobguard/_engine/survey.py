@@ -52,7 +52,7 @@ class Survey:
         candidates = [
             waiting.Candidate(one.profile.machine, one.ledger)
             for one in self._members
-            if room in one.profile.rooms and one.state != "unresponsive"
+            if room in one.profile.rooms and one.state != "unresponsive" and not one.profile.is_stopping
         ]
         if needs and not candidates and self._is_redis_full:
             return replace(record, waiting=waiting.while_redis_is_full(needs))

@@ -45,6 +45,8 @@ class Tenancy:
             else:
                 if entry is None or not entry.reuses:
                     vacate()
+                elif offer:
+                    self._bookings.note_passed_on(offer)
                 if entry is None:  # the attempt has been given up
                     return
                 self.lodging, self.is_in, offer = replace(self.lodging, spot=entry.spot), entry.is_in, None

@@ -6,6 +6,7 @@ the set. A change waits for a call that is under way, which could otherwise brin
 
 from __future__ import annotations
 
+import collections
 import math
 import threading
 import time
@@ -16,6 +17,7 @@ from jobguard._model.placing import Spot
 from jobguard._store.store import Store
 
 _VOUCH_EVERY = 1.0
+_RECENT = 1000
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Bookings:
         self._store, self._owner = store, owner
         self._held: dict[str, tuple[HeldBooking, Callable[[], None]]] = {}
         self._ended: set[str] = set()
+        self._gone: collections.deque[str] = collections.deque(maxlen=_RECENT)
         self._lock = threading.Lock()
         self._vouched_at = -math.inf
 
@@ -50,6 +53,17 @@ class Bookings:
         with self._lock:
             self._held.pop(token, None)
             self._ended.add(token)
+            self._gone.append(token)
+
+    def note_passed_on(self, token: str) -> None:
+        """A script has ended the booking, and given its devices to another."""
+        with self._lock:
+            self._gone.append(token)
+
+    def end_recent_again(self) -> None:
+        """Redis may have started from an older copy. A booking that it has brought back would last as long as we do."""
+        with self._lock:
+            self._ended.update(self._gone)
 
     def vouch(self, *, at_once: bool = False) -> None:
         if not (self._ended or (self._held and (at_once or time.monotonic() - self._vouched_at >= _VOUCH_EVERY))):

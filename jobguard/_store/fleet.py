@@ -30,6 +30,8 @@ class Profile:
     rooms: Sequence[str]
     machine: Machine
     version: str
+    is_stopping: bool = False
+    """It takes no more jobs, though its last may run for days."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,8 @@ def members(store: Store) -> list[Member]:
 
 def _profile_from(data: ledgers.Json) -> Profile:
     machine = Machine(tuple(map(ledgers.gpu_from, data["machine"]["gpus"])), data["machine"]["memory"])
-    return Profile(data["name"], data["host"], data["queues"], data["rooms"], machine, data["version"])
+    where = data["name"], data["host"], data["queues"], data["rooms"]
+    return Profile(*where, machine, data["version"], data.get("is_stopping", False))
 
 
 def await_room(store: Store, job: Job, why: str | None) -> tuple[Stored | None, Ledger]:

@@ -124,11 +124,13 @@ class Heartbeat:
         stale, self._subscription, self._subscribed = self._subscription, fresh, True
         if stale is not None:
             stale.close()
-        self._identify_server()
+        self._on_subscribed()
         with self._lock:  # a cancel may have come while we weren't listening
             self._last_beats = dict.fromkeys(self._last_beats, -math.inf)
 
-    def _identify_server(self) -> None:
+    def _on_subscribed(self) -> None:
+        """It may be to another server than before."""
+        self.bookings.end_recent_again()
         try:
             run_id = self.store.redis.execute_command("INFO", "server").get("run_id")
         except redis.ResponseError as error:
@@ -150,7 +152,7 @@ class Heartbeat:
             self._subscribed = False
             raise
         if message and message["type"] == "subscribe":  # redis-py has reconnected by itself
-            self._identify_server()
+            self._on_subscribed()
         elif message and message["type"] == "message" and len(message["data"]) == _RUN_LENGTH:
             self.bookings.vouch(at_once=True)  # a process that was kept is in a job's way
         elif message and message["type"] == "message":

@@ -275,6 +275,7 @@ class Lease:
         keeps: bool = False,
         gpu_fault: bool = False,
         after_error: bool = False,
+        over_gpu_limit: bool = False,
     ) -> bool:
         """Record the attempt's ending. False if it had been given up, and so may write nothing.
 
@@ -292,6 +293,7 @@ class Lease:
             keeps=keeps,
             gpu_fault=gpu_fault,
             after_error=after_error,
+            over_gpu_limit=over_gpu_limit,
         )
 
     def _conclude(self, op: str, ending: Ending, then: Disposition, result: bytes | None, **args: Any) -> bool:

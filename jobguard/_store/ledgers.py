@@ -58,6 +58,11 @@ def ledger_from(host: str, data: Json) -> Ledger:
     )
 
 
+def evict_kept(store: Store, job_id: str) -> None:
+    """Ask the process that was kept after this job to go."""
+    store.call("evict_kept", host=store.settings.host, job_id=job_id)
+
+
 def reserve(store: Store, reservation: Reservation) -> None:
     # The place goes as text, since Lua would round it and a job has to compare equal to itself.
     store.call("reserve", host=store.settings.host, reservation=reservation, place=repr(reservation.place))

@@ -452,3 +452,30 @@ def test_a_worker_that_looks_before_its_first_report_does_not_close_the_ledger(s
     placers[1].patrol()
 
     assert raw.hget(f"{PREFIX}host:{store.settings.host}", "opens_at") == opens_at
+
+
+def test_a_kept_process_that_holds_more_than_its_share_gives_way(make_rig, gpus):
+    rig = make_rig("rq")
+    start_workers(rig, 1, **gpus.env, JOBGUARD_GPUS="0")
+    kept = rig.result(submit(rig, "seen", needs_gpus=0.25, max_gpu_memory="12GiB", max_jobs_per_process=5))
+    gpus.use(kept["pid"], 10 * GIB, gpu=0)
+    until(lambda: rig.client.list_workers()[0].gpus[0].used, "the worker to see that")
+
+    job_id = submit(rig, "seen", needs_gpus=1)
+
+    until(lambda: not is_alive(kept["pid"]), "the kept process to go")
+    gpus.use(kept["pid"], 0, gpu=0)
+    assert rig.result(job_id)["gpus"] == [0]
+
+
+def test_a_job_that_is_too_large_hides_no_other_while_small_ones_keep_the_worker_busy(make_rig):
+    rig = make_rig("rq")
+    first = start_workers(rig, 1, JOBGUARD_HOST_MEMORY="1GiB")[0]
+    rig.wait(submit(rig, "seen", needs_memory="1GiB"))  # so that the next worker has no wait for the ledger to open
+    _, fitting, *small = (submit(rig, "seen", needs_memory=f"{size}GiB") for size in (60, 40, 4, 4, 4, 4))
+    waiting(rig, small[-1], "no known host could ever hold")
+    first.kill_all()
+
+    rig.start_worker(JOBGUARD_HOST_MEMORY="48GiB")
+
+    assert rig.wait(fitting).ended_at < rig.wait(small[-1]).ended_at

@@ -138,8 +138,8 @@ class Hosts:
         self._monkeypatch.setenv("JOBGUARD_HOST", host)
         return Store(self.url)
 
-    def report(self, host, *rooms):
-        profile = fleet.Profile(host, host, rooms, rooms, Machine((), 1), "1")
+    def report(self, host, *rooms, is_stopping=False):
+        profile = fleet.Profile(host, host, rooms, rooms, Machine((), 1), "1", is_stopping)
         fleet.report(self.store(host), host, profile, has_reported=False)
         self.store(host).redis.zincrby(f"{PREFIX}workers", 3600, host)  # or it would fall silent in a slow test
 
@@ -258,3 +258,32 @@ def test_a_trial_is_one_job_and_one_that_fails_puts_off_the_next(hosts, server):
     trial.written()
 
     assert (other.start(), hosts.states()["a"]) == (Admission.CLOSED, "cordoned")
+
+
+def test_a_host_that_has_been_mended_is_not_cordoned_for_what_failed_there_before(hosts):
+    failed = {job_id: hosts.run(job_id, ("a", "failed")) for job_id in "123"}
+    hosts.client.undrain("a")
+
+    for job_id, follows in failed.items():
+        (lease := hosts.lease("b", job_id, follows)).start()
+        finish(lease, Ending("succeeded", None, "It ended."))
+
+    assert hosts.states()["a"] == "ready"
+
+
+def test_a_jobs_own_limit_of_gpu_memory_counts_against_no_host(hosts):
+    for job_id in "123":
+        hosts.run(job_id, ("a", "failed"), ("b", "succeeded"), reason="gpu", over_gpu_limit=True)
+
+    assert hosts.states()["a"] == "ready"
+
+
+def test_a_worker_that_is_shutting_down_does_not_make_another_host_dispensable(hosts):
+    blame_a(hosts, "123")
+    hosts.report("a", "q", is_stopping=True)
+    assert hosts.states()["a"] == "cordoned"
+
+    hosts.report("b", "q", is_stopping=True)
+    hosts.report("a", "q")
+
+    assert hosts.states()["a"] == "ready"

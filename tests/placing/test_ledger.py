@@ -2,12 +2,15 @@
 
 import json
 import time
+from dataclasses import replace
 
 import pytest
 
-from jobguard._model.placing import Gpu, Lodging, Needs, Reservation, Spot
+from jobguard._engine.placement import choose, with_strangers
+from jobguard._model.placing import Gpu, Lodging, Machine, Needs, Reservation, Spot, Waiter, Want
 from jobguard._model.states import Ending, State
 from jobguard._store import fleet, ledgers
+from jobguard._store.heartbeat import Heartbeat
 from jobguard._store.lease import Admission, Lease
 from jobguard._store.requests import Admitting, Delivery, Job, Policy
 from jobguard._store.store import PREFIX, store_for
@@ -111,3 +114,29 @@ def test_a_job_gets_the_gpu_of_a_kept_process_unless_that_takes_reserved_room(ho
     entry = lease.move_in(lease.lodging, None, kept.token)
 
     assert (entry.spot.numbers, entry.reuses) == ((given,), given == 0)
+
+
+def test_a_booking_that_redis_has_brought_back_is_ended_again(host):
+    lease, key = host.start("a", gpu=0), f"{PREFIX}ledger:{host.name}"
+    older_copy, heartbeat = host.raw.hgetall(key), Heartbeat(host.store)
+    heartbeat.bookings.end(lease.token)
+    until(lambda: not host.raw.exists(key), "the booking to end")
+
+    host.raw.hset(key, mapping=older_copy)
+    host.raw.client_kill_filter(_type="pubsub")
+
+    until(lambda: not host.raw.exists(key), "the booking to end again")
+
+
+@pytest.mark.parametrize("over_limit", [False, True])
+def test_a_gpu_on_which_a_job_has_run_out_of_memory_is_not_given_while_it_still_looks_full(host, over_limit):
+    finish(
+        host.start("a", gpu=0), Ending(State.OOM, "gpu", "It ran out."), written=State.OOM, over_gpu_limit=over_limit
+    )
+    ledger = fleet.await_room(host.store, Job("nobody"), None)[1]
+
+    def choice(used):
+        machine = with_strangers(Machine([Gpu(0, None, 1000, used)], 1 << 30), ledger)
+        return choose([Waiter("next", 0, Want(Needs(1, 1000)))], machine, replace(ledger, opens_at=0)).spot
+
+    assert (bool(choice(used=900)), bool(choice(used=0))) == (over_limit, True)

@@ -56,6 +56,7 @@ end
 local function lift_cordon(host)
   call('HDEL', host_key(host), 'cordon', 'trial', 'trial_at', 'trial_began', 'trial_pause')
   call('DEL', strikes_key(host))
+  call('HSET', host_key(host), 'cleared_at', exact(now))  -- jobs that failed there earlier may yet succeed elsewhere
   announce_state(host)
 end
 
@@ -65,7 +66,8 @@ local function rooms_around(host)
   local here, elsewhere = {}, {}
   for _, id in ipairs(call('ZRANGEBYSCORE', WORKERS, exact(now - WORKER_SILENCE), '+inf')) do
     local worker = cjson.decode(call('GET', worker_key(id)) or '{"rooms":[]}')
-    local rooms = worker.host == host and here or call('SISMEMBER', CLOSED, worker.host or '') == 0 and elsewhere or {}
+    local is_open = not worker.is_stopping and call('SISMEMBER', CLOSED, worker.host or '') == 0
+    local rooms = worker.host == host and here or is_open and elsewhere or {}
     for _, room in ipairs(worker.rooms) do rooms[room] = true end
   end
   return here, elsewhere
@@ -124,6 +126,7 @@ local function strike(job, attempt, elsewhere)
   local host, key = attempt.host, strikes_key(attempt.host)
   local text = string.format('%s[%s] ended as %s, and then succeeded on %s.', job.name or '?', job.id,
     attempt.state .. (attempt.reason and ' (' .. attempt.reason .. ')' or ''), elsewhere)
+  if attempt.ended_at < tonumber(call('HGET', host_key(host), 'cleared_at') or 0) then return end
   call('HSET', key, job.id, cjson.encode({name = job.name or '', at = attempt.ended_at, state = attempt.state, text = text}))
   call('EXPIRE', key, STRIKES_LAST)
   local flat, strikes, deaths = call('HGETALL', key), {}, {}
@@ -146,7 +149,8 @@ function hosts.note_ending(job, attempt)
   -- While the other hosts are busy with long jobs, a broken one would use up all of a job's retries within a minute.
   local shunned_for = job.shuns == attempt.host and (job.shuns_for or SHUNNING.first)
   if job.shuns then clear(job, 'shuns', 'shuns_for', 'shunned') end
-  attempt.after_error = args.after_error or nil
+  attempt.after_error, attempt.over_gpu_limit = args.after_error or nil, args.over_gpu_limit or nil
+  if attempt.reason == 'gpu' and not attempt.over_gpu_limit then hosts.suspect_stranger(job) end
   if attempt.state ~= 'succeeded' then
     if attempt.state == 'crashed' or SHUNNED_AFTER[attempt.reason] or args.gpu_fault then
       local seconds = shunned_for and math.min(shunned_for * SHUNNING.growth, SHUNNING.longest) or SHUNNING.first
@@ -161,7 +165,7 @@ function hosts.note_ending(job, attempt)
   for number = math.max(1 + (job.resumed_after or 0), job.attempts - KEPT_ATTEMPTS), job.attempts - 1 do
     local earlier = cjson.decode(call('HGET', run_key(job.run), 'attempt:' .. number) or '{}')
     local has_failed = earlier.ended_at and earlier.state ~= 'succeeded' and not NO_FAULT_OF_HOST[earlier.reason]
-      and (earlier.reason ~= 'retry' or earlier.after_error)  -- a job may ask for one just to wait for something
+      and not earlier.over_gpu_limit and (earlier.reason ~= 'retry' or earlier.after_error)  -- or it only waited for something
     if has_failed and earlier.host ~= attempt.host then strike(job, earlier, attempt.host) end
   end
 end

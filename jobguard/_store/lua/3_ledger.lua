@@ -23,6 +23,7 @@ end
 local function end_booking(host, booking)
   if not booking then return end
   call('HDEL', ledger_key(host), booking.token)
+  for _, gpu in ipairs(booking.suspect and booking.spot.gpus or {}) do gpu.foreign = WHOLE end
   -- A reading of NVML that is a moment old still shows its memory, which must not pass for a stranger's.
   local freed = {{at = now, spot = booking.spot}}
   for _, one in ipairs(cjson.decode(call('HGET', host_key(host), 'freed') or '[]')) do
@@ -35,6 +36,15 @@ end
 function hosts.unbook(job)
   end_booking(job.booked, booking_at(job.booked, job.token))
   clear(job, 'booked')
+end
+
+-- The job has run out of GPU memory, so its booking may have hidden a stranger. Once the booking has ended, none of
+-- the devices' use is put down to the job, and the next one waits for a reading that shows them free.
+function hosts.suspect_stranger(job)
+  local booking = job.booked and booking_at(job.booked, job.token)
+  if not booking then return end
+  booking.suspect = true
+  save_booking(job.booked, booking)
 end
 
 -- Have the booking outlast the lease.
@@ -217,6 +227,20 @@ local function take_over_kept(mine, kept, bookings, state)
   return true
 end
 
+local function ask_to_yield(kept)
+  kept.yields = true
+  save_booking(args.host, kept)
+  call('PUBLISH', owner_channel(kept.owner), kept.token)
+end
+
+function ops.evict_kept()
+  for _, text in ipairs(call('HVALS', ledger_key(args.host))) do
+    local booking = cjson.decode(text)
+    if booking.kept and booking.job_id == args.job_id then ask_to_yield(booking) end
+  end
+  return 1
+end
+
 -- The last step before a job's process gets its devices. Until no process is in the way, the caller asks again.
 function ops.move_in()
   local job, state = load(args.run), host_with_ledger(args.host)
@@ -230,11 +254,7 @@ function ops.move_in()
   mine.reuses = mine.reuses or take_over_kept(mine, kept, bookings, state)
   local others = mine.started and {} or in_the_way(mine.spot, bookings, function(one) return one.started end)
   for _, other in ipairs(others) do
-    if other.kept then
-      other.yields = true
-      save_booking(args.host, other)
-      call('PUBLISH', owner_channel(other.owner), other.token)
-    end
+    if other.kept then ask_to_yield(other) end
   end
   if not (is_new and now < tonumber(state.opens_at)) then
     mine.started, mine.owner, mine.seen = #others == 0, args.owner, now
