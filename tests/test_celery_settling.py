@@ -1,7 +1,7 @@
 """What Celery and a job's followers are told of its ending, also by a settler if its process has died by then."""
 
 import pytest
-from celery import chord
+from celery import chord, group
 
 from tests.apps import jobs
 from tests.support.striking import has_struck, start_striking_worker
@@ -115,14 +115,25 @@ def test_a_next_step_that_cannot_be_sent_fails_the_task_once_and_with_a_warning(
     assert "failed to send its callbacks" in " ".join(rig.client.get(job_id).warnings)
 
 
-def test_an_errback_that_always_crashes_is_tried_once_more_and_holds_up_no_on_end(celery_rig):
+@pytest.mark.parametrize(("job", "state"), [(jobs.fail, "failed"), (jobs.segfault, "crashed")])
+def test_an_errback_that_always_crashes_is_given_up_and_holds_up_no_on_end(celery_rig, job, state):
     rig = celery_rig
     rig.start_worker()
 
-    rig.signature(jobs.fail).apply_async(link_error=rig.app.signature("crashing errback"))
+    sent = rig.signature(job).apply_async(link_error=rig.app.signature("crashing errback"))
 
-    assert rig.noted("on_end")["state"] == "failed"
-    assert len(rig.lines("errback")) == 2
+    assert rig.noted("on_end")["state"] == state
+    assert len(rig.lines("errback")) == 3  # by the job's process or its stand-in, and twice by a settler
+    assert "errbacks were given up" in " ".join(rig.client.get(sent.id).warnings)
+
+
+def test_a_result_that_no_member_of_the_next_group_takes_may_be_anything(make_rig):
+    rig = make_rig("celery", task_ignore_result=True)
+    rig.start_worker()
+
+    (rig.signature(jobs.return_set) | group([rig.signature(jobs.count, n, task="plain") for n in "ab"])).delay()
+
+    assert (rig.noted("on_end")["state"], rig.noted("ran", 2)) == ("succeeded", "b")
 
 
 @pytest.mark.parametrize("serializer", ["pickle", "json"])

@@ -53,7 +53,8 @@ FIELDS = {
     records.Attempt: "number state reason message host started_at ended_at progress evidence gpus",
     records.Evidence: "certainty warnings forced exit_code signal sender cpu_time memory peak_memory memory_limit "
     "enforcement memory_curve processes gpu_memory peak_gpu_memory gpu_memory_limit gpu_memory_curve container_memory "
-    "container_limit free_disk free_shm output stdout stderr stack free_memory runtime_limit queue_runtime_limit",
+    "container_limit free_disk free_shm output stdout stderr stack free_memory runtime_limit queue_runtime_limit "
+    "soft_memory_limit",
     records.Progress: "step total info",
     records.CancelRequest: "by reason host at",
     records.ProcessUse: "pid name memory",

@@ -149,8 +149,9 @@ class Hub:
         self._receive(0)  # first, since what has been announced meanwhile is older than the looks
         for job_id, (stored, record) in found.items():
             for listener in due[job_id]:
-                if stored and stored.is_ending and not listener.is_answered:
-                    listener.earlier_runs.add(stored.run)
+                if stored and not listener.is_answered:
+                    listener.since = stored.now  # any earlier ending is in this look, or is that of an earlier run
+                    listener.earlier_runs.update([stored.run] if stored.is_ending else [])
                 if record:
                     self._tell(listener, record, stored if stored and stored.state == record.state else None)
                 listener.is_answered = True

@@ -101,14 +101,10 @@ def _frees_at(reserved: Spot, machine: Machine, bookings: Sequence[Booking]) -> 
 
 
 def kept_in_the_way(waiters: Sequence[Waiter], machine: Machine, ledger: Ledger) -> list[Booking]:
-    """A kept process that holds more than its share looks like a stranger, whom no job that waits would ever evict.
-
-    One that was placed beside a real stranger is spared.
-    """
+    """A kept process that holds more than its share looks like a stranger, whom no job that waits would ever evict."""
     is_kept_out = any(machine.could_hold(one.want.needs) and not fit(one.want.needs, machine, []) for one in waiters)
     filled = [gpu for gpu in machine.gpus if gpu.foreign] if is_kept_out else []
-    kept = (booking for booking in ledger.bookings if booking.kept)
-    return [one for one in kept if any(one.spot.share_of(gpu) and not gpu.foreign_in([one.spot]) for gpu in filled)]
+    return [booking for booking in ledger.bookings if booking.kept and any(map(booking.spot.share_of, filled))]
 
 
 def blocks_lane(waiter: Waiter, machine: Machine) -> bool:

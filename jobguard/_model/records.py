@@ -71,6 +71,7 @@ class Evidence:
     free_memory: int | None = None
     runtime_limit: float | None = None
     queue_runtime_limit: float | None = None
+    soft_memory_limit: int | None = None
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ def circumstances_of(store: Store, stored: Stored) -> Circumstances:
         overrides=overrides,
         successes=_successes(store, stored) if is_measured else (),
         host_memory=stored.host_memory,
+        gpu_share=stored.gpu_share,
         most_memory=largest_host or stored.host_memory,
         now=moment(stored.now),
     )

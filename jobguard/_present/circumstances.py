@@ -32,6 +32,8 @@ class Circumstances:
     """Of the same task, newest first."""
     host_memory: int | None = None
     """The RAM of the latest attempt's host."""
+    gpu_share: float | None = None
+    """The part of a device that the latest attempt was given, if it had no whole one."""
     most_memory: int | None = None
     """The most that it could be given: what its host has free while it runs, or else the largest host's RAM."""
     now: datetime | None = None

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from jobguard._model.history import Point
+from jobguard._model.records import JobRecord
+from jobguard._present.explain import last_reported
 from jobguard._present.svg_chart import Tick
 
 _MOST_TICKS = 6
@@ -20,7 +22,7 @@ class Line:
     points: str
     end: tuple[float, float]
     last: float
-    """The value at the highest step."""
+    """That of the latest report. If that has none, the value at the highest step."""
     lowest: float
     highest: float
 
@@ -57,7 +59,9 @@ class _Axis:
         return [gap * count for count in range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)]
 
 
-def curve_chart(name: str, curves: Mapping[str, Sequence[Point]], *, logarithmic: bool = False) -> CurveChart | None:
+def curve_chart(
+    name: str, curves: Mapping[str, Sequence[Point]], records: Sequence[JobRecord] = (), *, logarithmic: bool = False
+) -> CurveChart | None:
     """`curves` are by job id. None if no point can be drawn. A logarithmic scale leaves out values of 0 and below."""
 
     def placed(curve: Sequence[Point]) -> list[Point]:
@@ -75,12 +79,14 @@ def curve_chart(name: str, curves: Mapping[str, Sequence[Point]], *, logarithmic
     def y(value: float) -> float:
         return round(100 - up.share(value), 1)
 
-    lines = []
+    # A curve is in the order of its steps, which a job may report several times, or go back in as it resumes.
+    lines, reported = [], {record.id: last_reported(record).get(name) for record in records}
     for job_id, points in drawn.items():
         spots = [(round(across.share(step), 1), y(value)) for step, value in points]
         values = [value for _, value in curves[job_id]]
         path = " ".join(f"{left:g},{top:g}" for left, top in spots)
-        lines.append(Line(job_id, path, spots[-1], values[-1], min(values), max(values)))
+        last = latest if isinstance(latest := reported.get(job_id), int | float) else values[-1]
+        lines.append(Line(job_id, path, spots[-1], last, min(values), max(values)))
     if logarithmic:
         powers = up.round_values(least_gap=1 if up.high - up.low > 2 else 0)
         ticks = [Tick(y(power), _label(10**power, 3)) for power in powers if power < 308]

@@ -55,10 +55,14 @@ def tags_text(record: JobRecord) -> str:
     return ", ".join(one_line(tag, 128) for tag in record.tags)
 
 
-def reported_text(record: JobRecord, name: str) -> str | None:
-    """That value of the job's latest progress report, which may be an earlier attempt's. None if it has none."""
+def last_reported(record: JobRecord) -> dict[str, object]:
+    """The values of the job's latest progress report, which may be an earlier attempt's."""
     progress = next((attempt.progress for attempt in reversed(record.attempts) if attempt.progress), None)
-    values = {"step": progress.step, **progress.info} if progress else {}
+    return {"step": progress.step, **progress.info} if progress else {}
+
+
+def reported_text(record: JobRecord, name: str) -> str | None:
+    values = last_reported(record)
     return value_text(values[name]) if name in values else None
 
 

@@ -11,6 +11,7 @@ Curve = Sequence[tuple[float, int]]
 
 _LASTING, _MANY_STEPS = 10.0, 20  # with less of both, a run may still have been loading
 _SETTLED = 1.0  # seconds that a run must last to have a level at all
+_SLOWER = 3
 _FURTHEST = 365 * 86400  # a total that lies further off stands for "no end", and no option takes ten years
 
 
@@ -73,9 +74,13 @@ def time_to_go(attempt: Attempt, record: JobRecord, took: float) -> float | None
     if not step or not share:
         return None
     # A job that remembers has most likely gone on from where an earlier attempt stopped.
-    earlier = [_step(one) or 0 for one in record.attempts if one.number < attempt.number and record.remembered]
-    first = max((one for one in earlier if one < step), default=0)
-    rest = took * (step / share - step) / (step - first)
+    earlier = [one for one in record.attempts if one.number < attempt.number and record.remembered and _step(one)]
+    first = max((reached for one in earlier if (reached := _step(one) or 0) < step), default=0)
+    pace = took / (step - first)
+    # If that makes it far slower than the attempt that began at 0, it has more likely done steps again.
+    if first and pace > _SLOWER * (usual := (runtime(earlier[0]) or 0) / (_step(earlier[0]) or 1)) > 0:
+        pace = max(usual, took / step)
+    rest = pace * (step / share - step)
     return rest if rest < _FURTHEST else None
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from jobguard._model.records import Attempt, Evidence, JobRecord
 from jobguard._model.states import State
 from jobguard._model.units import format_size, parse_size
@@ -9,7 +11,7 @@ from jobguard._present import forecasts
 from jobguard._present.circumstances import Circumstances
 from jobguard._present.figures import NEAR_THE_LIMIT
 from jobguard._present.forecasts import Shape
-from jobguard._present.remedies import Remedy, already_raised, retries, typed_size
+from jobguard._present.remedies import Remedy, already_raised, limit_now, retries, typed_size
 
 _MARGIN = 1.25  # over a need that has been measured or forecast
 _WORTH_RAISING = 1.1
@@ -20,7 +22,7 @@ _FACTORS = {Shape.LEVEL: 1.5, Shape.LEAK: 2, Shape.SPIKE: 4, Shape.CLIMB: 4}
 def after_oom(attempt: Attempt, record: JobRecord, known: Circumstances) -> Remedy:
     seen = attempt.evidence
     if attempt.reason == "gpu":
-        return _after_gpu(seen, known)
+        return _after_gpu(seen, record, known)
     if attempt.reason == "soft-limit":
         return _after_soft_limit(attempt, record, known)
     if attempt.reason == "limit" and seen.memory_limit:
@@ -30,18 +32,11 @@ def after_oom(attempt: Attempt, record: JobRecord, known: Circumstances) -> Reme
 
 def while_running(attempt: Attempt, record: JobRecord, known: Circumstances) -> Remedy | None:
     """None unless the attempt is close to its limit, and still growing."""
-    seen, limit = attempt.evidence, _limit_now(record, known)
+    seen, limit = attempt.evidence, limit_now("max_memory", record, known)
     if not limit or (seen.memory or 0) < NEAR_THE_LIMIT * limit or forecasts.shape_of(attempt) is Shape.LEVEL:
         return None
     text = f"It holds {format_size(seen.memory or 0)} of its {format_size(limit)} max_memory, and has been growing."
-    return _raise(text, max(1.5 * limit, _forecast(attempt, record, known) or 0), limit, known)
-
-
-def _limit_now(record: JobRecord, known: Circumstances) -> int | None:
-    # An attempt that has only just begun, or was lost at once, has no evidence to show its limit.
-    shown = [seen for one in record.attempts if (seen := one.evidence).memory_limit or seen.peak_memory is not None]
-    limit: int | None = known.overrides.get("max_memory", shown[-1].memory_limit if shown else None)
-    return limit
+    return _raise(text, max(1.5 * limit, _forecast(attempt, record, known) or 0), limit, record, known)
 
 
 def _reached(seen: Evidence) -> int:
@@ -95,7 +90,7 @@ def _is_worth_raising(limit: int, size: str, most: int) -> bool:
     return most >= _WORTH_RAISING * limit and parse_size(size) > limit
 
 
-def _raise(text: str, wanted: float, limit: int, known: Circumstances) -> Remedy:
+def _raise(text: str, wanted: float, limit: int, record: JobRecord, known: Circumstances) -> Remedy:
     """Propose `wanted` as `max_memory`, or as much of it as the job could be given."""
     most = known.most_memory
     size = typed_size(wanted, at_most=most)
@@ -105,17 +100,21 @@ def _raise(text: str, wanted: float, limit: int, known: Circumstances) -> Remedy
             "give it a larger host.",
             resumes=False,
         )
-    options = {"max_memory": size}
-    # Without this it might start on too small a host again, or with only the RAM set aside that it has outgrown.
-    outgrown = (known.host_memory, known.overrides.get("needs_memory") if known.can_resume else None)
-    if any(room and parse_size(size) > room for room in outgrown):
-        options["needs_memory"] = size
+    options = {"max_memory": size, **_room_for(size, known)}
+    if soft := limit_now("soft_max_memory", record, known):  # or the job would be stopped where it was before
+        options["soft_max_memory"] = f"{soft * parse_size(size) // limit >> 20}MiB"
     short = ", which is all that there is room for" if most and wanted > most else ""
     return Remedy(f"{text} Raise max_memory (try {size}{short}), or have the job hold less data at once.", options)
 
 
+def _room_for(size: str, known: Circumstances) -> dict[str, str]:
+    """Without this it might start on too small a host again, or with only the RAM set aside that it has outgrown."""
+    outgrown = (known.host_memory, known.overrides.get("needs_memory") if known.can_resume else None)
+    return {"needs_memory": size} if any(room and parse_size(size) > room for room in outgrown) else {}
+
+
 def _after_limit(attempt: Attempt, record: JobRecord, known: Circumstances) -> Remedy:
-    limit, now = attempt.evidence.memory_limit or 0, _limit_now(record, known)
+    limit, now = attempt.evidence.memory_limit or 0, limit_now("max_memory", record, known)
     text, wanted = _diagnosis(attempt, record, known, max(limit, _reached(attempt.evidence)))
     if now is None or now > limit:
         text += f" max_memory has since been {f'raised to {format_size(now)}' if now else 'lifted'}."
@@ -124,7 +123,7 @@ def _after_limit(attempt: Attempt, record: JobRecord, known: Circumstances) -> R
         measured = max(_forecast(attempt, record, known) or 0, forecasts.highest_peak(known.successes) or 0)
         if is_superseded or measured <= (now or 0):
             return Remedy(text)
-    remedy = _raise(text, wanted, now or limit, known)
+    remedy = _raise(text, wanted, now or limit, record, known)
     if not (remedy.options and record.state.terminal and attempt is record.attempts[-1]):
         return remedy
     if not known.grows:
@@ -147,14 +146,15 @@ def _after_soft_limit(attempt: Attempt, record: JobRecord, known: Circumstances)
     size = typed_size(wanted, at_most=most)
     if not wanted or (most and not _is_worth_raising(_reached(attempt.evidence), size, most)):
         return Remedy(f"{text} Have the job hold less data at once, or give it a larger host.", resumes=False)
-    if raised := already_raised("soft_max_memory", parse_size(size), known):
+    if raised := already_raised("soft_max_memory", parse_size(size), record, known):
         return Remedy(f"{text} {raised}")
     options = {"soft_max_memory": size}
     # The soft limit is of use only with room above it to save in.
-    hard, above = _limit_now(record, known), _MARGIN * parse_size(size)
+    hard, above = limit_now("max_memory", record, known), _MARGIN * parse_size(size)
     higher = typed_size(above, at_most=known.most_memory)
     if hard and hard < min(above, parse_size(higher)):
         options["max_memory"] = higher
+    options.update(_room_for(options.get("max_memory", size), known))
     both = ", and max_memory with it" if "max_memory" in options else ""
     return Remedy(f"{text} Raise soft_max_memory (try {size}){both}.", options)
 
@@ -171,15 +171,18 @@ def _after_kernel(attempt: Attempt, record: JobRecord, known: Circumstances) -> 
     )
 
 
-def _after_gpu(seen: Evidence, known: Circumstances) -> Remedy:
+def _after_gpu(seen: Evidence, record: JobRecord, known: Circumstances) -> Remedy:
     limit, peak = seen.gpu_memory_limit, seen.peak_gpu_memory or 0
     if limit and peak > limit:
         size = typed_size(max(1.5 * limit, _MARGIN * peak))
-        if raised := already_raised("max_gpu_memory", parse_size(size), known):
+        if raised := already_raised("max_gpu_memory", parse_size(size), record, known):
             return Remedy(f"It passed its limit on GPU memory. {raised}")
+        options = {"max_gpu_memory": size}
+        if known.gpu_share:  # or other jobs would be given the part of the device that it grows into
+            options["needs_gpus"] = f"{min(1, math.ceil(20 * known.gpu_share * parse_size(size) / limit) / 20):g}"
         return Remedy(
             f"Use a smaller batch, or raise max_gpu_memory (try {size}). JAX and TensorFlow take most of a GPU at "
             "once, unless their preallocation is turned off.",
-            {"max_gpu_memory": size},
+            options,
         )
     return Remedy("Use a smaller batch or mixed precision, and check with nvidia-smi that nothing else holds the GPU.")

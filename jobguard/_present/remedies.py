@@ -15,6 +15,12 @@ from jobguard._model.units import format_duration, format_size
 from jobguard._present.circumstances import Circumstances
 
 _DURATIONS = ("max_runtime", "stall_timeout", "grace")
+_IN_EVIDENCE = {
+    "max_memory": "memory_limit",
+    "soft_max_memory": "soft_memory_limit",
+    "max_gpu_memory": "gpu_memory_limit",
+    "max_runtime": "runtime_limit",
+}
 
 
 @dataclass(frozen=True)
@@ -72,13 +78,23 @@ def acted_on(remedy: Remedy, record: JobRecord, known: Circumstances) -> Advice:
     return Advice(text)
 
 
-def already_raised(option: str, proposed: float, known: Circumstances) -> str | None:
+def limit_now(option: str, record: JobRecord, known: Circumstances) -> Any:
+    """The job's limit as it stands: what it has been given since it was sent, or else what its latest attempt had."""
+    limits = _limits_shown(option, record)
+    return known.overrides.get(option, limits[-1] if limits else None)
+
+
+def _limits_shown(option: str, record: JobRecord) -> list[Any]:
+    # An attempt that has only just begun, or was lost at once, has no evidence to show its limit.
+    limits = [(getattr(one.evidence, _IN_EVIDENCE[option]), one.evidence) for one in record.attempts]
+    return [limit for limit, seen in limits if limit or seen.peak_memory is not None]
+
+
+def already_raised(option: str, proposed: float, record: JobRecord, known: Circumstances) -> str | None:
     """Says so if the job's limit has been lifted or raised that far, since the proposal could then only lower it."""
-    if option not in known.overrides:
-        return None
-    now = known.overrides[option]
-    if now is None:
-        return f"{option} has since been lifted."
+    if (now := limit_now(option, record, known)) is None:
+        is_lifted = option in known.overrides or any(_limits_shown(option, record))
+        return f"{option} has since been lifted." if is_lifted else None
     return f"{option} has since been raised to {_value_text(option, now)}." if now >= proposed else None
 
 

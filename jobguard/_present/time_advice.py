@@ -23,7 +23,7 @@ def after_timeout(attempt: Attempt, record: JobRecord, known: Circumstances) -> 
         said.append(f"This task's latest successes took at most {format_duration(proven)}.")
     limit = typed_duration(1.5 * max(needs) if needs else 2 * took)
     unless = "" if needs else ", unless the stack or the last output shows that the job was stuck"
-    return _more_time(attempt, known, limit, " ".join(said), unless)
+    return _more_time(attempt, record, known, limit, " ".join(said), unless)
 
 
 def while_running(attempt: Attempt, record: JobRecord, known: Circumstances) -> Remedy | None:
@@ -43,10 +43,12 @@ def while_running(attempt: Attempt, record: JobRecord, known: Circumstances) -> 
         f"It has done {share:.0%} of its steps. The rest would take about {format_duration(rest)}, and it has "
         f"{format_duration(max(0, limit - took))} left."
     )
-    return _more_time(attempt, known, typed_duration(took + 1.5 * rest), why)
+    return _more_time(attempt, record, known, typed_duration(took + 1.5 * rest), why)
 
 
-def _more_time(attempt: Attempt, known: Circumstances, limit: str, why: str, unless: str = "") -> Remedy:
+def _more_time(
+    attempt: Attempt, record: JobRecord, known: Circumstances, limit: str, why: str, unless: str = ""
+) -> Remedy:
     """The queue's own limit travels with the job, so neither a resume nor a new limit gets past it."""
     of_queue = attempt.evidence.queue_runtime_limit
     if of_queue and of_queue < parse_duration(limit):
@@ -55,6 +57,6 @@ def _more_time(attempt: Attempt, known: Circumstances, limit: str, why: str, unl
             f"again without it, and with a max_runtime (try {limit}){unless}."
         )
         return Remedy(f"{why} {text}".lstrip(), resumes=False)
-    if raised := already_raised("max_runtime", parse_duration(limit), known):
+    if raised := already_raised("max_runtime", parse_duration(limit), record, known):
         return Remedy(f"{why} {raised}".lstrip())
     return Remedy(f"{why} Raise max_runtime (try {limit}){unless}.".lstrip(), {"max_runtime": limit})

@@ -231,6 +231,12 @@ class Stored:
         return memory
 
     @property
+    def gpu_share(self) -> float | None:
+        """That of the latest attempt. None if it had whole devices, or none."""
+        share: float | None = (self.json(f"attempt:{self.attempts}") or {}).get("gpu_share")
+        return share
+
+    @property
     def goes_ahead(self) -> bool:
         """It has been requeued, and so goes before the jobs that have never run."""
         return self.fields.get("ahead") == str(self.attempts)

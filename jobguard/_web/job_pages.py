@@ -55,7 +55,7 @@ class JobPages:
             attempt=attempt,
             now=known.now,
             charts=charts_of(attempt.evidence) if attempt else [],
-            curves=[chart for name in names if (chart := curve_chart(name, {record.id: curves[name]}))],
+            curves=[chart for name in names if (chart := curve_chart(name, {record.id: curves[name]}, [record]))],
             more_curves=len(curves) - len(names),
             evidence=[row for row in explain.evidence(shown, known.now) if row[0] not in _SHOWN_APART],
             comparison=comparison(record),

@@ -50,7 +50,7 @@ class Pages:
             names=sorted(counts),
             metric=metric,
             is_logarithmic=is_logarithmic,
-            chart=curve_chart(metric, points, logarithmic=is_logarithmic),
+            chart=curve_chart(metric, points, started, logarithmic=is_logarithmic),
             is_partial=len(started) > _MOST_LINES or any(section.next_page for section in listed.sections),
             has_live_jobs=any(section.name != "ended" for section in listed.sections)
             or bool(self._client.list_jobs(tag=tag, state=LIVE, limit=1)),

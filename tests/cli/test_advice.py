@@ -265,3 +265,31 @@ def test_a_later_attempt_that_has_no_evidence_is_not_taken_to_have_no_limit():
 
     assert "lifted" not in advice.for_attempt(job.attempts[0], job)
     assert advised(job).command == ("jobguard", "limit", "7", "--max-memory", "300MiB")
+
+
+@pytest.mark.parametrize("limit_now", [86400, None])
+def test_a_running_retry_whose_task_has_been_given_longer_is_not_told_to_lower_that(limit_now):
+    before = attempt("timeout", "runtime", runtime_limit=100, peak_memory=LIMIT)
+
+    assert advised(record(before, attempt("running", None, runtime_limit=limit_now, peak_memory=LIMIT))) is None
+
+
+def test_the_soft_limit_rises_with_the_hard_one():
+    options = advised(record(oom(CLIMB, soft_memory_limit=150 * MIB))).options
+
+    assert options == {"max_memory": "800MiB", "soft_max_memory": "600MiB"}
+
+
+def test_a_job_that_is_given_more_than_its_room_needs_more_too():
+    soft = attempt("oom", "soft-limit", peak_memory=LIMIT, memory_curve=CLIMB)
+    share = attempt("oom", "gpu", gpu_memory_limit=20 << 30, peak_gpu_memory=21 << 30)
+
+    assert advised(record(soft), host_memory=500 * MIB).options["needs_memory"] == "800MiB"
+    assert advised(record(share), gpu_share=0.25).options == {"max_gpu_memory": "30GiB", "needs_gpus": "0.4"}
+
+
+@pytest.mark.parametrize(("step", "rest"), [(51, "98 s"), (75, "100 s")], ids=["began again", "went on"])
+def test_the_pace_of_a_retry_allows_for_steps_that_it_has_done_again(step, rest):
+    attempts = attempt("crashed", None, step=50), attempt("timeout", "runtime", step=step)
+
+    assert f"would take about {rest}" in advised(record(*attempts, remembered={"run": "a"})).text

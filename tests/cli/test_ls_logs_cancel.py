@@ -131,7 +131,7 @@ def test_rq_jobs_that_wait_in_another_redis_are_found_with_rq_url_and_else_said_
     (tmp_path / "other").mkdir()
     with RedisServer(tmp_path / "other") as other:
         rig = make_rig("rq", on=other)
-        rig.submit(jobs.echo, job_id="nightly")
+        rig.submit(jobs.echo, job_id="nightly", task="plain")
         rig.start_worker("--burst", wait=False, **cli.env).wait()
         rig.submit(jobs.echo, job_id="nightly")
 

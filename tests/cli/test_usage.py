@@ -5,8 +5,12 @@ import redis
 
 from jobguard._model.states import State
 from jobguard._store import digests, listing, walking
+from jobguard._store.lease import Lease
+from jobguard._store.requests import Delivery, Job, Policy
+from jobguard._store.store import PREFIX
 from tests.apps import jobs
 from tests.cli.support import is_one_line
+from tests.support.rigs import absent_owner
 from tests.support.waiting import PATIENCE
 from tests.sweeps.driving import end, started
 from tests.test_stored_format import FIXTURE, load
@@ -164,3 +168,16 @@ def test_the_command_has_a_job_under_each_of_its_tags_and_once_in_the_total(reco
     assert [row["run_time"] for row in (*report["rows"], report["total"])] == [1800] * 3
     assert ["[bold]y", "4", "GiB", "16", "GiB", "5", "GiB"] in rows
     assert is_one_line(cli("usage", "--since", "lately"))
+
+
+def test_a_worker_that_was_lost_as_its_job_was_stopping_ran_until_its_last_heartbeat_too(server, client):
+    (lease := Lease(absent_owner(server.url), Job("a", "train"), Delivery("key"), Policy())).start()
+    client.cancel("a")
+    raw, key = server.client(), f"{PREFIX}run:{lease.run}"
+    attempt = json.loads(raw.hget(key, "attempt:1"))
+    began = attempt["started_at"] - 5000
+    long_ago = {"attempt:1": json.dumps({**attempt, "started_at": began}), "created": began, "beat": began + 100}
+    raw.hset(key, mapping={**long_ago, "doubted": 0, "looked": began + 86400})
+
+    assert client.get("a").state == "killed-by-user"
+    assert client._reader.usage("1d", "name").total.run_time == pytest.approx(100, abs=0.01)

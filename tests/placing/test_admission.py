@@ -457,9 +457,11 @@ def test_a_worker_that_looks_before_its_first_report_does_not_close_the_ledger(s
 def test_a_kept_process_that_holds_more_than_its_share_gives_way(make_rig, gpus):
     rig = make_rig("rq")
     start_workers(rig, 1, **gpus.env, JOBGUARD_GPUS="0")
-    kept = rig.result(submit(rig, "seen", needs_gpus=0.25, max_gpu_memory="12GiB", max_jobs_per_process=5))
+    options = {"needs_gpus": 0.25, "max_gpu_memory": "12GiB", "max_jobs_per_process": 5}
+    kept = rig.result(submit(rig, "seen", **options))
     gpus.use(kept["pid"], 10 * GIB, gpu=0)
     until(lambda: rig.client.list_workers()[0].gpus[0].used, "the worker to see that")
+    assert rig.result(submit(rig, "seen", **options))["pid"] == kept["pid"]
 
     job_id = submit(rig, "seen", needs_gpus=1)
 

@@ -4,7 +4,10 @@ import re
 import pytest
 
 import jobguard
+from jobguard import JobRecord, State
+from jobguard._model.records import Attempt, Progress
 from jobguard._model.states import Ending
+from jobguard._present.curve_chart import curve_chart
 from tests.support.rigs import finish
 
 GIB = 1 << 30
@@ -105,8 +108,6 @@ def test_a_chart_of_any_length_has_a_few_ticks_and_meets_its_limit(seconds):
 
 @pytest.mark.parametrize("logarithmic", [False, True])
 def test_any_curve_stays_within_its_chart(logarithmic):
-    from jobguard._present.curve_chart import curve_chart
-
     for values in ([5], [1, 1], [0, 2], [5e-324, 1e-323], [-1.7e308, 1, 1.7e308], [1, 1 + 1e-15], [1e-9, 1e9]):
         chart = curve_chart("loss", {"a": list(enumerate(values))}, logarithmic=logarithmic)
 
@@ -131,3 +132,12 @@ def test_show_more_goes_past_a_thousand_jobs(visit, records, server):
     (address,) = re.findall(r'href="([^"]*after=[^"]*)"', site.get("/?rows=1000").text)
 
     assert re.findall(r'id="job-(\d+)"', site.get(html.unescape(address)).text) == ["4", "3", "2", "1", "0"]
+
+
+def test_the_last_value_of_a_curve_is_the_one_that_was_reported_last():
+    report = Progress(1, None, {"loss": 0.2})
+    record = JobRecord("a", "train", "gpu", State.RUNNING, attempts=(Attempt(1, State.RUNNING, progress=report),))
+
+    (line,) = curve_chart("loss", {"a": [(1, 0.2), (1, 2.3)]}, [record]).lines
+
+    assert line.last == 0.2

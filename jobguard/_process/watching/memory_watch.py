@@ -255,6 +255,7 @@ class MemoryWatch:
             "memory": self._reading.total if self._reading.by_pid else self.curve.peak,
             "peak_memory": self.curve.peak,
             "memory_limit": self.limits.max_memory,
+            "soft_memory_limit": self.limits.soft_max_memory,
             "enforcement": enforcement if self.limits.max_memory else None,
             "memory_curve": self.curve.points,
             "processes": tuple(self._largest),

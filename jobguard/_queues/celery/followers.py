@@ -10,9 +10,11 @@ from __future__ import annotations
 import functools
 import logging
 import time
+from collections.abc import Callable
 
 from celery import states
 from celery.app.task import Context
+from celery.exceptions import BackendError
 from kombu.exceptions import EncodeError, OperationalError
 
 from jobguard._model.errors import StoreUnavailable
@@ -28,7 +30,8 @@ UNSENDABLE = (TypeError, KeyError, EncodeError)
 """What no second try can cure: arguments that don't fit, an unknown task or queue, or a value with no encoding."""
 NOT_SENT = "The job succeeded, but Celery then failed to send its callbacks, and recorded FAILURE."
 
-_SENT, _TOLD = "followers_sent", "followers_told"
+_SENT, _TOLD, _TRIES = "followers_sent", "followers_told", "errback_tries"
+_MOST_TRIES = 2
 
 
 def any_in(request: Context) -> bool:
@@ -68,14 +71,30 @@ def tell_rest(store: Store, stored: Stored, task: Task, request: Context, meta: 
         return
     if request.chord:
         time.sleep(internals.chord_claim_left(task.backend, request.group))
-    # Noted first, or an errback that always raises or crashes would be called at each try of this step.
-    through_outage(lambda: store.remark(stored.run, stored.attempts, {_TOLD: True}))
+    if state == states.SUCCESS:
+        task.backend.mark_as_done(request.id, meta["result"], request, store_result=False)
+        note_told(store, stored.run, stored.attempts, request, state)
+        return
+    fail = functools.partial(task.backend.mark_as_failure, request.id, meta["result"], meta.get("traceback"), request)
+    tell_failure(store, stored, task, request, fail)
+
+
+def tell_failure(store: Store, stored: Stored, task: Task, request: Context, fail: Callable[..., object]) -> None:
+    """For a settler. `fail` takes `call_errbacks`, and an errback may raise or crash at every try of the step."""
+    tries = stored.settler_notes.get(_TRIES, 0)
+
+    def count(number: int) -> None:
+        if request.errbacks:
+            through_outage(lambda: store.remark(stored.run, stored.attempts, {_TRIES: number}))
+
+    if tries >= _MOST_TRIES:
+        store.warn(stored.run, f"The task's errbacks were given up after {tries} tries. The worker's log says why.")
+    count(tries + 1)
     try:
-        if state == states.SUCCESS:
-            task.backend.mark_as_done(request.id, meta["result"], request, store_result=False)
-        else:
-            task.backend.mark_as_failure(request.id, meta["result"], meta.get("traceback"), request=request)
+        fail(call_errbacks=tries < _MOST_TRIES)
     except Exception as error:
-        if is_outage(error) or isinstance(error, OperationalError):
-            through_outage(lambda: store.remark(stored.run, stored.attempts, {_TOLD: False}))
+        is_away = isinstance(error, OperationalError | BackendError) or task.backend.exception_safe_to_retry(error)
+        if is_away or is_outage(error):
+            count(tries)
         raise
+    note_told(store, stored.run, stored.attempts, request, states.FAILURE)

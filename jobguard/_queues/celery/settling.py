@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Callable
 from datetime import datetime, timezone
@@ -45,11 +46,11 @@ def _send_event(task: Task, request: Context, kind: str, **fields: object) -> No
             log.debug("Could not send the event %s of task %s: %r", kind, request.id, error)
 
 
-def revoke(task: Task, request: Context, ending: Ending, *, has_run: bool) -> None:
+def revoke(task: Task, request: Context, ending: Ending, *, has_run: bool, call_errbacks: bool = True) -> None:
     """Unlike Celery's `mark_as_revoked`, this also ends the rest of a chain and calls the errbacks."""
     error = TaskRevokedError(str(ending))
-    stores = _stores_errors(task, request)
-    task.backend.mark_as_failure(request.id, error, request=request, store_result=stores, state=states.REVOKED)
+    how = {"store_result": _stores_errors(task, request), "call_errbacks": call_errbacks}
+    task.backend.mark_as_failure(request.id, error, request=request, state=states.REVOKED, **how)
     announce_revoked(task, request, ending, has_run=has_run)
 
 
@@ -144,7 +145,8 @@ class CelerySettling:
         internals.push_request(task, request)
         publishing.send_as_following(Follows(stored.run, stored.attempts), stored.tags)
         if is_revoked:
-            revoke(task, request, ending, has_run=bool(stored.attempts))
+            fail = functools.partial(revoke, task, request, ending, has_run=bool(stored.attempts))
+            followers.tell_failure(self._store, stored, task, request, fail)
         elif then.tell in (Tell.SCHEDULED, Tell.FAILED_FOR_NOW):
             if _stores_errors(task, request):
                 task.backend.mark_as_retry(stored.id, ending.error(), request=request)
@@ -201,10 +203,9 @@ class CelerySettling:
         except Exception as raised:
             error, info = raised, ExceptionInfo()
         trace = stack or info.traceback
-        task.backend.mark_as_failure(
-            request.id, error, trace, request=request, store_result=_stores_errors(task, request)
-        )
-        followers.note_told(self._store, stored.run, stored.attempts, request, states.FAILURE)
+        stores = _stores_errors(task, request)
+        fail = functools.partial(task.backend.mark_as_failure, request.id, error, trace, request, store_result=stores)
+        followers.tell_failure(self._store, stored, task, request, fail)
         _send_event(task, request, "task-failed", exception=repr(error), traceback=trace)
         call = {"args": request.args, "kwargs": request.kwargs}
         _guardedly(task.on_failure, error, request.id, request.args, request.kwargs, info)

@@ -154,7 +154,7 @@ class TaskWork(Work):
         """For a value that the result serializer can't take. A next step is sent it with that step's own serializer."""
         task, request = self.task, self.request
         steps = [task.app.signature(one) for one in (*(request.callbacks or ()), *(request.chain or ())[-1:])]
-        if result_serializer(task) in {_serializer_of(task.app, step) for step in steps if not step.immutable}:
+        if result_serializer(task) in {_serializer_of(task.app, step) for step in steps}:
             return True
         if not (_stores_result(task, request) or request.chord):
             return False
@@ -164,9 +164,12 @@ class TaskWork(Work):
             return True
 
 
-def _serializer_of(app: App, step: Signature) -> str:
-    declared = getattr(app.tasks.get(step.task), "serializer", None)
-    return str(step.options.get("serializer") or declared or app.conf.task_serializer)
+def _serializer_of(app: App, step: Signature) -> str | None:
+    """That with which the step is sent the result. None unless that is certain, as it isn't for a group or a chain."""
+    if step.immutable or step.subtask_type:
+        return None
+    serializer: str | None = step.options.get("serializer") or getattr(app.tasks.get(step.task), "serializer", None)
+    return serializer
 
 
 class FunctionWork(TaskWork):

@@ -4,7 +4,7 @@
 -- run that lacks them, apart/read_digests.lua goes to the record.
 
 -- A JSON array, laid out as `_Attempt` in usage.py. What is unknown is false.
-local function summary_of(attempt, evidence, beat)
+local function summary_of(attempt, evidence, beat, is_lost)
   -- Evidence is mostly output and curves. A quote in the output is escaped, so it can't pass for a key.
   local function value(name, pattern)
     local _, last = string.find(evidence, '"' .. name .. '":', 1, true)
@@ -14,7 +14,7 @@ local function summary_of(attempt, evidence, beat)
 
   local reason, ended = type(attempt.reason) == 'string' and attempt.reason, attempt.ended_at or false
   -- A lost worker may have been dead for days before the loss is found.
-  local seen = ended and reason == 'worker-lost' and beat and math.min(ended, math.max(attempt.started_at, beat))
+  local seen = ended and (is_lost or reason == 'worker-lost') and beat and math.min(ended, math.max(attempt.started_at, beat))
   local _, gpus = string.gsub(value('gpu_memory', '^ ?{([^}]+)}'), '":', '')
   local gpu_peak, gpu_limit = gpus > 0 and size('peak_gpu_memory'), gpus > 0 and size('gpu_memory_limit')
   if type(attempt.gpus) == 'table' and #attempt.gpus > 0 then gpus = #attempt.gpus * (attempt.gpu_share or 1) end

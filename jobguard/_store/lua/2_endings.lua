@@ -99,7 +99,7 @@ local function end_attempt(job, ending, next, decided)
   attempt.state, attempt.reason, attempt.message = ending.state, ending.reason, ending.message
   attempt.ended_at = now
   local evidence = call('HGET', run_key(job.run), 'evidence:' .. job.attempts) or ''
-  set(job, {['summary:' .. job.attempts] = summary_of(attempt, evidence, tonumber(job.beat))})
+  set(job, {['summary:' .. job.attempts] = summary_of(attempt, evidence, tonumber(job.beat), job.is_lost)})
   hosts.note_ending(job, attempt)
   call('HSET', run_key(job.run), field, cjson.encode(attempt))
   observe('duration', DURATION_BUCKETS, math.max(0, now - attempt.started_at))

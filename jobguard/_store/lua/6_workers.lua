@@ -174,6 +174,7 @@ local function begin_attempt(job, number, started_at, gpus)
     retire_log(job, old, 0)
     clear(job, 'attempt:' .. old, 'progress:' .. old, 'evidence:' .. old, 'log:' .. old, 'saved:' .. old, 'summary:' .. old)
   end
+  if job.scope then call('SADD', SCOPES, job.scope) end
   move(job, 'running', nil, 'Running on ' .. args.host .. '.')
 end
 
