@@ -74,14 +74,13 @@ class GuardCallback(_Callback):  # type: ignore[misc]
     def _reset(self) -> None:
         self._fitting = self._stopped = False
         self._total = self._loss = self._checkpoint = None
-        self._reporter = training.Reporter()
         self._step_before_batch = 0
         self._shared_validation_batches: float = 0
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._release_trainer()  # a tuner may start the loop again within one `fit()`
         self._reset()
-        self._fitting = True
+        self._fitting, self._reporter = True, training.Reporter(begins_training=True)
         training.begin(functools.partial(trainer.strategy.reduce_boolean_decision, all=False))
         total = trainer.estimated_stepping_batches
         # Under manual optimisation `global_step` counts each optimiser's steps, which the estimate doesn't.
@@ -113,6 +112,11 @@ class GuardCallback(_Callback):  # type: ignore[misc]
         self._shared_validation_batches = 0
         if not self._fitting or trainer.sanity_checking:
             return
+        # Those from the model's `configure_callbacks` come after us, and the stop is saved only once they have been.
+        last, callbacks = max(_averagers(trainer), default=-1), list(trainer.callbacks)
+        if self in callbacks[: last + 1]:
+            callbacks.remove(self)
+            trainer.callbacks = [*callbacks[:last], self, *callbacks[last:]]
         if trainer.world_size == 1:
             self._shared_validation_batches = math.inf
             return
@@ -121,8 +125,7 @@ class GuardCallback(_Callback):  # type: ignore[misc]
         # Ranks may validate on unequal shares, and a vote that one of them misses would hang the others.
         # An iterable dataset may end before the count that its length or `limit_val_batches` gives.
         loaders = trainer.fit_loop.epoch_loop.val_loop._combined_loader.flattened
-        is_sure = [hasattr(one, "__len__") and not _is_iterable(getattr(one, "dataset", one)) for one in loaders]
-        mine = sum(itertools.compress(trainer.num_val_batches, is_sure))
+        mine = sum(itertools.compress(trainer.num_val_batches, map(_has_sure_length, loaders)))
         counts = trainer.strategy.all_gather(torch.tensor(mine, device=trainer.strategy.root_device))
         self._shared_validation_batches = int(counts.min())
 
@@ -136,7 +139,8 @@ class GuardCallback(_Callback):  # type: ignore[misc]
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fitting and self._stopped:  # a part of the validation must not choose the best model
-            self._save_stop(trainer)  # only now, since a callback that validates averaged weights has swapped them back
+            if _averagers(trainer):
+                self._save_stop(trainer)
             trainer.training = True
             raise StopIteration
 
@@ -175,7 +179,7 @@ class GuardCallback(_Callback):  # type: ignore[misc]
             return
         self._stopped = trainer.should_stop = True
         training.note_stopped()
-        if not trainer.validating:
+        if not (trainer.validating and _averagers(trainer)):
             self._save_stop(trainer)
         # `should_stop` alone would wait for `min_epochs`, and then spend the grace on a validation. Each
         # of Lightning's loops ends at a StopIteration, so the hooks raise one for each in turn.
@@ -211,10 +215,19 @@ class GuardCallback(_Callback):  # type: ignore[misc]
             self._reporter.report(trainer.global_step, self._total, **info)
 
 
-def _is_iterable(dataset: object) -> bool:
+def _has_sure_length(loader: Any) -> bool:
     from torch.utils.data import IterableDataset
 
-    return isinstance(dataset, IterableDataset)
+    try:
+        return not isinstance(getattr(loader, "dataset", loader), IterableDataset) and len(loader) > 0
+    except (TypeError, NotImplementedError):
+        return False
+
+
+def _averagers(trainer: Any) -> list[int]:
+    """The places of the callbacks that swap averaged weights in for a validation, and out at its epoch's end."""
+    kinds = [[base.__name__ for base in type(callback).__mro__] for callback in trainer.callbacks]
+    return [place for place, names in enumerate(kinds) if "WeightAveraging" in names]
 
 
 def _for_file_name(text: str) -> str:

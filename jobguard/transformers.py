@@ -53,13 +53,12 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
         self._training = self._stopping = self._stop_needs_saving = False
         self._saved_step: int | None = None
         self._info = {}
-        self._reporter = training.Reporter()
         self._checkpoints = checkpoints.Checkpoints(self._remember_as)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._restore_limit(args)
         self._reset()
-        self._training = True
+        self._training, self._reporter = True, training.Reporter(begins_training=True)
         training.begin(functools.partial(_on_any_rank, args))
         if state.global_step:  # callbacks aren't told which checkpoint was loaded
             loaded = _checkpoint_at(args, state)

@@ -38,9 +38,9 @@ def begin(on_any_rank: Callable[[bool], bool]) -> None:
 class Reporter:
     """Adds a callback's values to the job's last report, where `progress` alone would replace it."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, begins_training: bool = False) -> None:
         self._carried: dict[str, Any] = {}
-        self._of_another = ["checkpoint", "loss", "eval_loss"]
+        self._of_another = ["checkpoint", "loss", "eval_loss"] if begins_training else ["checkpoint"]
 
     def report(self, step: int, total: int | None, **info: Any) -> None:
         if (page := calls.current_page()) is None:

@@ -33,13 +33,18 @@ class Climbing(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=1)
 
 
-def fit(model, *callbacks, name="checkpoint", validation=range(4), **settings):
+def fit(model, *callbacks, name="checkpoint", validation=None, **settings):
     callbacks = [*callbacks, GuardCallback(remember_as=name)]
     folder = settings.pop("folder", None) or tempfile.mkdtemp(dir=".")
     trainer = lightning.Trainer(
         accelerator="cpu", max_epochs=3, logger=False, default_root_dir=folder, callbacks=callbacks, **settings
     )
-    trainer.fit(model, DataLoader(range(4)), DataLoader(validation), ckpt_path=jobguard.recall(name))
+    trainer.fit(
+        model,
+        DataLoader(range(4)),
+        DataLoader(range(4)) if validation is None else validation,
+        ckpt_path=jobguard.recall(name),
+    )
     return model.height.item()
 
 
@@ -53,7 +58,14 @@ def whole_and_resumed(train):
         return {"whole": whole, "resumed": train(None), "remembered": sorted(stopped.remembered)}
 
 
-def averaged():
+class Averaging(Climbing):
+    def configure_callbacks(self):
+        return EMAWeightAveraging(decay=0.9)
+
+
+def averaged(by_model):
+    if by_model:
+        return whole_and_resumed(lambda stop: fit(Averaging(on_validation=stop)))
     return whole_and_resumed(lambda stop: fit(Climbing(on_validation=stop), EMAWeightAveraging(decay=0.9)))
 
 
@@ -69,7 +81,9 @@ def losses_at_each_start():
     with FakeAttempt() as attempt:
         for name in ("first", "second"):
             fit(Climbing(), name=name, num_sanity_val_steps=0)
-    return [report.info.get("loss") for report in attempt.reports if report.step == 0]
+        starts = [report.info.get("loss") for report in attempt.reports if report.step == 0]
+        lightning.Trainer(logger=False, callbacks=[GuardCallback()]).validate(Climbing(), DataLoader(range(4)))
+    return starts, attempt.reports[-1].info.get("loss")
 
 
 class Uneven(IterableDataset):
@@ -77,6 +91,13 @@ class Uneven(IterableDataset):
         return iter(range(5 if torch.distributed.get_rank() == 0 else 3))
 
 
-def uneven_validation():
+class Buckets(Uneven):
+    def __iter__(self):
+        return ([number] for number in super().__iter__())
+
+
+def uneven_validation(by_sampler):
     ranks = DDPStrategy(start_method="fork", timeout=datetime.timedelta(seconds=60))
-    return fit(Climbing(), validation=Uneven(), limit_val_batches=100, devices=2, strategy=ranks)
+    validation = DataLoader(range(5), batch_sampler=Buckets()) if by_sampler else DataLoader(Uneven())
+    settings = {"limit_val_batches": 100, "use_distributed_sampler": False}
+    return fit(Climbing(), validation=validation, devices=2, strategy=ranks, **settings)

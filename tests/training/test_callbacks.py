@@ -276,8 +276,9 @@ def test_the_manual_s_example_trains_and_reports(rig, framework):
 
 
 @ON_ONE_QUEUE
-def test_a_stop_during_a_validation_of_averaged_weights_saves_each_set_in_its_place(rig):
-    found = result(rig, "training_recipes:averaged")
+@pytest.mark.parametrize("by_model", [False, True])
+def test_a_stop_during_a_validation_of_averaged_weights_saves_each_set_in_its_place(rig, by_model):
+    found = result(rig, "training_recipes:averaged", by_model)
 
     assert (found["remembered"], found["resumed"]) == (["checkpoint"], pytest.approx(found["whole"]))
 
@@ -291,10 +292,11 @@ def test_no_training_begins_after_one_that_was_stopped(rig):
 
 
 @ON_ONE_QUEUE
-def test_a_training_does_not_report_the_loss_of_the_one_before(rig):
-    assert result(rig, "training_recipes:losses_at_each_start") == [None, None]
+def test_a_training_does_not_report_the_loss_of_the_one_before_and_a_validation_keeps_it(rig):
+    assert result(rig, "training_recipes:losses_at_each_start") == [[None, None], -11]
 
 
 @ON_ONE_QUEUE
-def test_ranks_whose_iterable_validation_sets_differ_do_not_wait_for_each_other(rig):
-    assert result(rig, "training_recipes:uneven_validation") == 6
+@pytest.mark.parametrize("by_sampler", [False, True])
+def test_ranks_whose_validation_sets_have_no_sure_length_do_not_wait_for_each_other(rig, by_sampler):
+    assert result(rig, "training_recipes:uneven_validation", by_sampler) == 12
