@@ -51,15 +51,30 @@ def test_the_workers_cgroup_is_restored_after_its_last_job(start, make_v2):
     assert worker.pid in container.members()
 
 
-@pytest.mark.parametrize(("growing", "cgroups"), [("largest", True), ("smaller", False)])
-def test_the_largest_job_goes_before_the_container_kills_everything(start, make_container, cgroups, growing):
-    container, setup = make_container(240 * MIB), ""
+def start_where_all_die_together(start, container, *, cgroups=False):
+    setup = ""
     if container.version == 2:
         container.set("memory.oom.group", 1)
     else:  # v1 has no such setting, but the guardians can be made to believe in it
         setup = "from jobguard._process.watching.container import Ceiling as C; C.can_swap = lambda self: False; "
         setup += "C.kills_everything = property(lambda self: True, lambda self, value: None)"
-    worker = start(cgroups=cgroups, container=container, setup=setup)
+    return start(cgroups=cgroups, container=container, setup=setup)
+
+
+def test_what_was_freed_lazily_does_not_fill_a_container(start, make_container):
+    worker = start_where_all_die_together(start, make_container(600 * MIB))
+    job = worker.submit(jobs.free_lazily, 100, 8)
+    worker.heard("held")
+
+    job.sampled_again()
+    worker.release()
+
+    assert job.wait().state == "succeeded"
+
+
+@pytest.mark.parametrize(("growing", "cgroups"), [("largest", True), ("smaller", False)])
+def test_the_largest_job_goes_before_the_container_kills_everything(start, make_container, cgroups, growing):
+    worker = start_where_all_die_together(start, make_container(240 * MIB), cgroups=cgroups)
     standing, grown = (40, 300) if growing == "largest" else (120, 110)
     first = worker.submit(jobs.hold, standing)
     worker.heard("held")

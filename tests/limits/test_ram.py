@@ -316,14 +316,3 @@ def test_what_forks_have_shared_still_counts_once_they_have_exited():
 
         job.stdin.write(b"\n")
     assert 120 * MIB <= total < 140 * MIB
-
-
-def test_a_containers_use_leaves_out_what_was_freed_lazily(start, make_container):
-    worker = start(container=make_container(2048 * MIB))
-
-    job = worker.submit(jobs.free_lazily, 60, 6)
-    until((worker.folder / "held").exists, "the job to take its memory")
-    first = job.shows(lambda evidence: evidence.container_memory)
-    later = job.shows(lambda evidence: evidence.memory_curve != first.memory_curve)
-
-    assert 60 * MIB < later.container_memory < 300 * MIB

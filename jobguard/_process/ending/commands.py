@@ -13,7 +13,7 @@ import signal
 import subprocess
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from types import FrameType
 from typing import Any
 
@@ -91,9 +91,10 @@ def _below_shell(pid: int) -> list[int]:
     return []
 
 
-def _tell_each(commands: list[int], shells_stdin: str) -> list[int]:
+def _tell_each(commands: list[int], shells_stdin: str, fed_by_shell: Set[str] = frozenset()) -> list[int]:
     """Those further down a pipeline are only waited for, since the first would die of writing to them."""
-    fed = [pid for pid in commands if (stdin := _stdin(pid)) != shells_stdin and stdin.startswith("pipe:")]
+    written_to = {file for pid in commands for file in _open_files(pid) - {_stdin(pid)} if file.startswith("pipe:")}
+    fed = [pid for pid in commands if _stdin(pid) in (written_to | fed_by_shell) - {shells_stdin}]
     return [*fed, *(told for pid in commands if pid not in fed for told in tell(pid))]
 
 
@@ -108,9 +109,9 @@ class PausedShell:
         self._pid, self._signum = pid, signum
         tree.send(pid, signal.SIGSTOP)
         # One that reads from the shell itself, as after `exec > >(tee log)`, ends only once that has.
-        fed_by_shell = _open_files(pid) - {_stdin(pid)}
-        told = _tell_each(_below_shell(pid), _stdin(pid))
-        self._commands = [one for one in told if not _stdin(one).startswith("pipe:") or _stdin(one) not in fed_by_shell]
+        fed_by_shell = {file for file in _open_files(pid) - {_stdin(pid)} if file.startswith("pipe:")}
+        told = _tell_each(_below_shell(pid), _stdin(pid), fed_by_shell)
+        self._commands = [one for one in told if _stdin(one) not in fed_by_shell]
         self.resume_if_done()
 
     def resume_if_done(self) -> bool:

@@ -97,6 +97,11 @@ class Stopper:
         if shell:
             self._shell = commands.PausedShell(shell)
 
+    def relay(self, signum: int, *, is_a_stop: bool) -> None:
+        """`timeout` and a terminal that closes each send two stops. The second must not cut short a checkpoint."""
+        if not (is_a_stop and (self._page[shared_page.COOPERATIVE] or self._shell)):
+            trees.send(self._tree.root, signum)
+
     def change_grace(self, grace: float) -> None:
         """For a job that is stopping already. The new grace counts from when it was told."""
         is_stopping = self._page[shared_page.STOP] and not self._page[shared_page.DONE] and not self.busy

@@ -96,7 +96,7 @@ class RunningJob:
         self.wiring, self.in_function = process.wiring, False
         self._process, self._page, self._channel = process, process.page, process.channel
         self._work, self._limits, self._respawn = work, take.limits, respawn
-        self._pid = os.getpid()
+        self._pid, self._guardian = os.getpid(), os.getppid()
         self._interrupted = False
         self.has_reported = False
         self.stack: str | None = None
@@ -129,14 +129,17 @@ class RunningJob:
     def _note_unseen_sigterm(self) -> None:
         """A job with a handler of its own may have returned early for a SIGTERM, and must not pass for finished.
 
-        A service manager sends the guardian one too, but that looks for signals only now and then. It raises its flag
-        before it takes one, so asking in this order misses none.
+        A service manager sends the guardian one too.
         """
         page = self._page
         if page[shared_page.STOP]:
             return
-        if linux.is_pending(os.getppid(), signal.SIGTERM) or page[shared_page.GUARDIAN_SIGNALLED]:
+        if self._guardian_has_sigterm():
             page[shared_page.SIGNALLED], page[shared_page.STOP] = 1, shared_page.STOP_PLAIN
+
+    def _guardian_has_sigterm(self) -> bool:
+        """It looks for signals only now and then, and raises its flag before it takes one. This order misses none."""
+        return linux.is_pending(self._guardian, signal.SIGTERM) or bool(self._page[shared_page.GUARDIAN_SIGNALLED])
 
     def _begin(self) -> None:
         work, process = self._work, self._process
@@ -173,11 +176,12 @@ class RunningJob:
             self._respawn()
 
     def on_sigterm(self, frame: FrameType | None) -> None:
-        if os.getpid() != self._pid:  # a child that the job is ending, and whose handler has called the one before it
+        page = self._page
+        # A forked child whose handler has called the one before it. Unless all have had the signal, it is being ended.
+        if os.getpid() != self._pid and not (page[shared_page.COOPERATIVE] and self._guardian_has_sigterm()):
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             signal.raise_signal(signal.SIGTERM)
             return
-        page = self._page
         if page[shared_page.DONE]:
             return
         if not page[shared_page.STOP]:

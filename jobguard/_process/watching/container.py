@@ -6,10 +6,11 @@ import contextlib
 import os
 import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
-from jobguard._process import linux
+from jobguard._process import inspection, linux
 
 WORKER_LEAF = "jobguard-worker"
 GUARDIAN_NAME = "jobguard"
@@ -70,19 +71,35 @@ class Ceiling:
     """`memory.oom.group` is set, as Kubernetes sets it, so that reaching the limit kills the worker too."""
 
     def use(self) -> int | None:
-        """Bytes that the kernel can't reclaim.
-
-        Raw usage would count page cache, and `anon` or `rss` what has been freed lazily. The kernel's lists of pages
-        have neither, and include shared memory.
-        """
+        """Bytes that the kernel can't reclaim, and any that were freed lazily. Raw usage would count page cache."""
         try:
             stat = linux.counters(f"{self.path}/memory.stat")
-            prefix = "total_" if self.version == 1 else ""
-            pages = sum(stat[prefix + name] for name in ("active_anon", "inactive_anon", "unevictable"))
+            if self.version == 1:
+                return stat["total_rss"] + stat.get("total_shmem", 0)
             kernel = sum(stat.get(name, 0) for name in ("kernel_stack", "pagetables", "slab_unreclaimable"))
-            return pages + kernel
+            return stat["anon"] + stat["shmem"] + kernel
         except (OSError, KeyError, ValueError):
             return None
+
+    def perhaps_freed(self) -> int:
+        """A page that is freed lazily leaves the kernel's anonymous lists, and stays off them when it is reused."""
+        prefix, anonymous = ("total_", "total_rss") if self.version == 1 else ("", "anon")
+        try:
+            stat = linux.counters(f"{self.path}/memory.stat")
+            return (
+                stat[anonymous] + stat[f"{prefix}shmem"] - stat[f"{prefix}active_anon"] - stat[f"{prefix}inactive_anon"]
+            )
+        except (OSError, KeyError, ValueError):
+            return 0
+
+    def lazily_freed(self) -> int:
+        """The true figure, which takes a look at every page."""
+        return sum(share.lazily_freed for pid in self._pids() if (share := inspection.share(pid)))
+
+    def _pids(self) -> Iterator[int]:
+        for folder, _, _ in os.walk(self.path):
+            with contextlib.suppress(OSError):
+                yield from map(int, linux.read(f"{folder}/cgroup.procs").split())
 
     def can_swap(self) -> bool:
         with contextlib.suppress(OSError):
@@ -95,13 +112,11 @@ class Ceiling:
     def largest_guardian(self) -> int | None:
         """The guardian of the largest job below this limit. Each shows its job's size in its name."""
         sizes = {}
-        for folder, _, _ in os.walk(self.path):
-            with contextlib.suppress(OSError):
-                for pid in linux.read(f"{folder}/cgroup.procs").split():
-                    with contextlib.suppress(OSError, ValueError):
-                        name, _, size = linux.read(f"/proc/{pid}/comm").partition(":")
-                        if name == GUARDIAN_NAME:
-                            sizes[int(pid)] = int(size)
+        for pid in self._pids():
+            with contextlib.suppress(OSError, ValueError):
+                name, _, size = linux.read(f"/proc/{pid}/comm").partition(":")
+                if name == GUARDIAN_NAME:
+                    sizes[pid] = int(size)
         return max(sizes, key=lambda pid: (sizes[pid], pid), default=None)
 
 

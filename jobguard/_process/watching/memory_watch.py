@@ -34,6 +34,7 @@ _FASTEST_GROWTH = 8e9  # bytes a second
 _SHORTEST, _LONGEST = 0.005, 0.9
 _FIRST_SAMPLE = 0.02  # a job that is over by then gives its own figure
 _FEW_SAMPLES = 10  # about 0.1 s
+_REST_FROM_COUNTING = 4  # times as long as the count took
 _CGROUP_AGE = 0.1  # joining a cgroup can take 20 ms, which a job with no limit is spared until it lasts
 
 
@@ -64,6 +65,7 @@ class MemoryWatch:
         self._kernel_enforces = False
         self._soft_passed = False
         self._container_use: int | None = None
+        self._lazily_freed, self._recount_at = 0, 0.0
         self._oom_kills = OomKills(tree, place)
         self._struck = False
 
@@ -211,7 +213,7 @@ class MemoryWatch:
         # have gone, and its memory with it, while we looked for it.
         if not ceiling or self._reading.total < _reserve(ceiling.limit) or ceiling.can_swap():
             return None
-        if ceiling.largest_guardian() != os.getpid() or (self._container_margin() or 0) > 0:
+        if ceiling.largest_guardian() != os.getpid() or self._container_has_room(ceiling):
             return None
         message = (
             f"The container was using {format_size(self._container_use or 0)} of its {format_size(ceiling.limit)}"
@@ -219,6 +221,17 @@ class MemoryWatch:
             f"{format_size(self._reading.total)}, and was killed first."
         )
         return Breach(Ending(State.OOM, "container", message), kill=True)
+
+    def _container_has_room(self, ceiling: container.Ceiling) -> bool:
+        """With what the kernel would drop. Counting that takes long, so it is done only where it could decide."""
+        lacking = -(self._container_margin() or 0)
+        if not 0 <= lacking < ceiling.perhaps_freed():
+            return lacking < 0
+        if time.monotonic() >= self._recount_at or self._lazily_freed <= lacking:
+            began = time.monotonic()
+            self._lazily_freed = ceiling.lazily_freed()
+            self._recount_at = time.monotonic() + _REST_FROM_COUNTING * (time.monotonic() - began)
+        return self._lazily_freed > -(self._container_margin() or 0)
 
     def _kernel_kill(self, now: float) -> Breach | None:
         if self._cgroup:

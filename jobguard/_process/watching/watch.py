@@ -21,7 +21,6 @@ from jobguard._model.dispositions import MAY_BE_SHUTDOWN, Tell
 from jobguard._model.states import Ending, State
 from jobguard._model.units import format_size
 from jobguard._process import inspection, messages
-from jobguard._process import tree as trees
 from jobguard._process.ending import exiting, keeping, verdict
 from jobguard._process.ending.stopping import Stopper
 from jobguard._process.messages import Answer, Order, Proceed, Report
@@ -223,9 +222,7 @@ class Watch:
         elif isinstance(message, messages.NewLimits) and message.order == self.order.number:
             self._change_limits(message)
         elif isinstance(message, messages.Signal) and message.order == self.order.number:
-            # `timeout` and a terminal that closes each send two. The second must not cut short a checkpoint.
-            if not (message.signum in STOP_SIGNALS and self.page[shared_page.COOPERATIVE]):
-                trees.send(self.tree.root, message.signum)
+            self.stopper.relay(message.signum, is_a_stop=message.signum in STOP_SIGNALS)
         elif isinstance(message, Answer) and self.phase == Phase.FUNCTION:
             self._apply(message.limits, is_answered=True)
             self._show_time()
