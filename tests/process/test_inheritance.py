@@ -298,3 +298,23 @@ def test_the_worker_is_not_copied_while_a_plain_tasks_signal_handler_holds_a_loc
     rig.noted("loading")
 
     assert rig.answer(jobs.echo, 1) == 1
+
+
+def test_a_log_that_one_job_has_rotated_is_not_rotated_again_by_each_later_one(own_worker):
+    rig = own_worker("solo", TEST_AT_IMPORT="rotating_logs")
+
+    job_ids = [rig.succeed(resources.use, "rotating_logs").id for _ in range(6)]
+
+    for name in ("size", "time"):
+        assert sorted(word for log in rig.folder.glob(f"{name}.log*") for word in log.read_text().split()) == sorted(
+            job_ids
+        )
+
+
+@pytest.mark.core
+def test_an_app_that_sets_up_its_own_logging_has_no_streams_redirected(own_worker):
+    rig = own_worker("prefork", TEST_AT_IMPORT="own_logging")
+
+    record = rig.succeed(resources.use, "own_logging")
+
+    assert record.attempts[0].evidence.stdout.split() == ["printed", "logged"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import faulthandler
+import importlib
 import os
 import pickle
 import random
@@ -74,7 +75,9 @@ def resume() -> NoReturn:
     """The entry point of a spawned job's interpreter."""
     try:
         with open(int(sys.argv[1]), "rb") as stream:
-            sys.argv = pickle.load(stream)
+            sys.argv, has_django = pickle.load(stream)
+            if has_django:  # before anything of the application's is imported, since that may import a model
+                importlib.import_module("django").setup()
             launch: Launch = pickle.load(stream)
         for descriptor in launch.wiring.descriptors:
             os.set_inheritable(descriptor, False)
@@ -120,7 +123,7 @@ def _spawn(launch: Launch) -> NoReturn:
     """Become a new interpreter, which carries on in `resume`."""
     recipe = shared_page.scratch_file("jobguard-spawn")
     with open(recipe, "wb", closefd=False) as stream:
-        pickle.dump(sys.argv, stream)
+        pickle.dump((sys.argv, _has_django_from_settings()), stream)
         try:
             pickle.dump(launch, stream)
         except Exception as refusal:
@@ -132,6 +135,11 @@ def _spawn(launch: Launch) -> NoReturn:
     code = f"import sys; sys.path[:] = {path!r}; from jobguard._process.starting.child import resume; resume()"
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR1])
     os.execv(sys.executable, [sys.executable, "-c", code, str(recipe)])
+
+
+def _has_django_from_settings() -> bool:
+    apps = getattr(sys.modules.get("django.apps"), "apps", None)
+    return bool(apps and apps.ready and os.environ.get("DJANGO_SETTINGS_MODULE"))
 
 
 def _serve(launch: Launch, channel: Channel, *, spawned: bool) -> NoReturn:
@@ -182,13 +190,13 @@ def _anonymous_memory() -> int:
 
 def _settle_in(launch: Launch, *, spawned: bool) -> None:
     keeps_state = isinstance(launch.work, Work) and launch.work.keeps_process_state
+    helpers.prepare_for_helpers(spawned=spawned)  # first, since a cure may register a semaphore with a tracker
     if not spawned:
         forking.after_fork(keep_seeds=keeps_state)
         offsets.unshare()
         exiting.forget_inherited_handlers()
     if launch.role:
         telemetry.share_metric_files(launch.slot_name)
-    helpers.prepare_for_helpers(spawned=spawned)
     forking.buffer_stdout_by_line()
     faulthandler.enable(launch.wiring.stack)
     faulthandler.register(STACK_SIGNAL, launch.wiring.stack)

@@ -6,6 +6,7 @@ import codecs
 import contextlib
 import io
 import logging
+import os
 import queue
 import signal
 import sys
@@ -98,6 +99,7 @@ def after_fork(*, keep_seeds: bool) -> None:
         ("concurrent.futures.thread", _empty_thread_pools),
         # A settler forks from a thread, while the worker's own may be reading a date.
         ("_strptime", lambda module: setattr(module, "_cache_lock", threading.Lock())),
+        ("logging.handlers", _follow_rotations),
         ("tqdm.std", _renew_tqdm_locks),
         ("django.db", _leave_django_connections),
         ("numpy.random", lambda module: _reseed_numpy(module, keep_seeds)),
@@ -135,6 +137,19 @@ def _empty_thread_pools(module: Any) -> None:
         if getattr(thread, "_target", None) is module._worker and (pool := thread._args[0]()):
             fresh = {"_work_queue": queue.SimpleQueue(), "_idle_semaphore": threading.Semaphore(0)}
             vars(pool).update(fresh, _threads=set(), _shutdown_lock=threading.Lock())
+
+
+def _follow_rotations(handlers: Any) -> None:
+    """An earlier job may have rotated a log. This copy of the handler would do that again, and push out old files."""
+    for handler in _log_handlers():
+        if not isinstance(handler, handlers.BaseRotatingHandler) or not os.path.exists(handler.baseFilename):
+            continue
+        current = os.stat(handler.baseFilename)
+        if handler.stream and not os.path.samestat(os.fstat(handler.stream.fileno()), current):
+            handler.stream = None  # the handler opens the file again as it is next used
+        is_timed = isinstance(handler, handlers.TimedRotatingFileHandler)
+        while is_timed and handler.stream is None and handler.rolloverAt <= current.st_mtime:
+            handler.rolloverAt = handler.computeRollover(handler.rolloverAt)
 
 
 def _renew_tqdm_locks(std: Any) -> None:

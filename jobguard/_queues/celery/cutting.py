@@ -134,7 +134,7 @@ class Cutter:
             self._sender,
             runs_init=not self._has_run_init,
             spawn=spawn or bool(self._spawn_for),
-            is_whole_worker=self._pool != Pool.PREFORK or bool(self._from_imports),
+            is_whole_worker=self._pool != Pool.PREFORK or bool(self._spawn_for),
         )
 
     def _role_as_it_is(self) -> WorkerProcess:

@@ -79,6 +79,7 @@ _BEFORE_POOL = (
     Relied(CELERY, "celery:Task", ("__trace__", "_backend", "request_stack", "before_start")),
     Relied(CELERY, "celery.app.task:Context", ("_protected", "_children")),
     Relied(CELERY, "celery.app.trace", ("build_tracer", "task_has_custom", "trace_ok_t", "setup_worker_optimizations")),
+    Relied(CELERY, "celery.app.defaults", ("DEFAULTS",)),
     Relied(CELERY, "celery.app.utils", ("find_app",)),
     Relied(CELERY, "celery.platforms:signals", ("signum",)),
     Relied(CELERY, "celery.signals:task_prerun", ("receivers", "lock", "sender_receivers_cache")),
@@ -172,6 +173,14 @@ def current_app() -> App:
 def backend_setting(app: App) -> object:
     """The result backend as it was named, which takes no connection to learn."""
     return app.backend_cls or app.conf.result_backend
+
+
+def setting_names() -> Collection[str]:
+    """Those of all of Celery's settings."""
+    from celery.app import defaults
+
+    names: Collection[str] = defaults.DEFAULTS
+    return names
 
 
 def backend_redis(app: App) -> redis.Redis:

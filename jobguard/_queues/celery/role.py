@@ -61,7 +61,7 @@ class WorkerProcess(Role):
         signal.signal(work.SOFT_LIMIT_SIGNAL, lambda signum, frame: None)  # until a job's function has begun
         if spawned:
             internals.assume_identity(self.identity)
-            self.app = self.worker.app = self.app.load()
+            self.app = self.worker.app = self.app.load(self.worker.hostname)
             internals.set_up_tracing(self.app, self.worker.hostname)
         app, worker = self.app, self.worker
         if spawned and self.is_whole_worker:
@@ -70,7 +70,8 @@ class WorkerProcess(Role):
             signals.celeryd_after_setup.send(sender=worker.hostname, instance=worker, conf=app.conf)
         # On the solo pool the guardian may be from before the worker had done these two.
         internals.forbid_waiting_for_tasks()
-        if app.conf.worker_redirect_stdouts and not isinstance(sys.stdout, LoggingProxy):
+        redirects = app.conf.worker_redirect_stdouts and not internals.has_receivers(signals.setup_logging)
+        if redirects and not isinstance(sys.stdout, LoggingProxy):
             app.log.redirect_stdouts(app.conf.worker_redirect_stdouts_level)
         streams.install()
         if self.runs_init or spawned:

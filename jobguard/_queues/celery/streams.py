@@ -105,7 +105,7 @@ def install() -> None:
         streams = [handler for handler in logger.handlers if isinstance(handler, logging.StreamHandler)]
         consoles = [handler for handler in streams if handler.stream in (sys.__stdout__, sys.__stderr__)]
         for handler in consoles:
-            handler.stream = _Console(handler.stream)
-        is_shown = any(isinstance(handler.stream, _Console) for handler in streams)
+            vars(handler)["stream"] = _Console(handler.stream)  # on some handlers that is a property with no setter
+        is_shown = bool(consoles) or any(isinstance(handler.stream, _Console) for handler in streams)
         if logger.handlers and not is_shown and logger.name in ("root", "celery.task"):
             logger.addHandler(_CopyToRecord())

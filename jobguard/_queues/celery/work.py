@@ -191,7 +191,7 @@ class FunctionWork(TaskWork):
     def prepare(self, *, spawned: bool) -> None:
         if self._spawned_as:
             origin, fields = self._spawned_as
-            app = origin.load()
+            app = origin.load(fields.get("hostname"))
             internals.send_process_init(None)
             self.enter(app.tasks[origin.task_name], Context(fields), self._store)
             internals.make_current(self.task, self.request)

@@ -6,11 +6,13 @@ Each function sets one up, and returns a function that uses it and answers True.
 import asyncio
 import ctypes
 import fcntl
+import logging.handlers
 import os
 import shutil
 import socket
 import sqlite3
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -196,6 +198,27 @@ def data_file():
         return header + file.read() == whole
 
     return read_the_rest
+
+
+def rotating_logs():
+    """The timed one is due."""
+    logger = logging.getLogger("rotating")
+    by_size = logging.handlers.RotatingFileHandler("size.log", maxBytes=100, backupCount=2)
+    by_time = logging.handlers.TimedRotatingFileHandler("time.log", when="D", backupCount=2)
+    by_time.rolloverAt = int(time.time()) - 1
+    logger.handlers, logger.propagate = [by_size, by_time], False
+    return lambda: acts.job_id is None or logger.warning("%s", acts.job_id.ljust(39)) or True
+
+
+def own_logging():
+    """Its handler, like that of coloredlogs, looks its stream up each time."""
+
+    class Handler(logging.StreamHandler):
+        stream = property(lambda self: sys.stdout)
+        __init__ = logging.Handler.__init__
+
+    signals.setup_logging.connect(lambda **_: logging.getLogger().addHandler(Handler()), weak=False)
+    return lambda: acts.job_id is None or print("printed") or logging.getLogger().warning("logged") or True
 
 
 def progress_bar():
