@@ -127,6 +127,18 @@ def test_an_errback_that_always_crashes_is_given_up_and_holds_up_no_on_end(celer
     assert "errbacks were given up" in " ".join(rig.client.get(sent.id).warnings)
 
 
+def test_so_is_that_of_a_chord(make_rig):
+    rig = make_rig("celery", task_publish_retry=False)
+    rig.start_worker()
+
+    chord([rig.signature(jobs.fail)], app=rig.app)(
+        rig.app.signature("callback").on_error(rig.app.signature("crashing errback"))
+    )
+
+    assert rig.noted("on_end")["state"] == "failed"
+    assert 1 <= len(rig.lines("errback")) <= 3
+
+
 def test_a_result_that_no_member_of_the_next_group_takes_may_be_anything(make_rig):
     rig = make_rig("celery", task_ignore_result=True)
     rig.start_worker()

@@ -101,7 +101,7 @@ def _raise(text: str, wanted: float, limit: int, record: JobRecord, known: Circu
             resumes=False,
         )
     options = {"max_memory": size, **_room_for(size, known)}
-    if soft := limit_now("soft_max_memory", record, known):  # or the job would be stopped where it was before
+    if (soft := limit_now("soft_max_memory", record, known)) and soft < limit:  # or it would stop the job as before
         options["soft_max_memory"] = f"{soft * parse_size(size) // limit >> 20}MiB"
     short = ", which is all that there is room for" if most and wanted > most else ""
     return Remedy(f"{text} Raise max_memory (try {size}{short}), or have the job hold less data at once.", options)

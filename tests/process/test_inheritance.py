@@ -315,6 +315,4 @@ def test_a_log_that_one_job_has_rotated_is_not_rotated_again_by_each_later_one(o
 def test_an_app_that_sets_up_its_own_logging_has_no_streams_redirected(own_worker):
     rig = own_worker("prefork", TEST_AT_IMPORT="own_logging")
 
-    record = rig.succeed(resources.use, "own_logging")
-
-    assert record.attempts[0].evidence.stdout.split() == ["printed", "logged"]
+    assert rig.answer(resources.use, "own_logging") == rig.plain_answer(resources.use, "own_logging")

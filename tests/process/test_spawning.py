@@ -16,17 +16,18 @@ APP = f"""
 import os, celery
 {STARTS_A_RUNTIME}
 app, loaded = celery.Celery("own", broker=os.environ["TEST_URL"], include=["own_tasks"]), []
+another_service = celery.Celery("billing", broker="memory://")
 celery.signals.worker_init.connect(lambda **_: loaded.append("the model"), weak=False)
 """
 TASKS = """
 import logging
 from jobguard.celery import GuardedTask
-from own_app import app, loaded
+from own_app import another_service, app, loaded
 
 @app.task(base=GuardedTask, name="train")
 def train():
     logging.warning("from the job")
-    return loaded
+    return [*loaded, another_service.conf.broker_url]
 """
 STARTER = """
 import os
@@ -49,12 +50,13 @@ def test_it_has_the_workers_settings_modules_log_and_start_signals(celery_rig, b
     with Celery(broker=url, backend=url, set_as_current=False) as sender:
         job_id = sender.send_task("train").id
 
-    assert (rig.wait(job_id).state, rig.result(job_id)) == ("succeeded", ["the model"])
+    assert (rig.wait(job_id).state, rig.result(job_id)) == ("succeeded", ["the model", "memory://"])
     assert "from the job" in (rig.folder / "w1.log").read_text()
 
 
 @needs("django")
-def test_it_has_djangos_apps_if_the_rq_worker_had(make_rig):
+@pytest.mark.parametrize("start_method", ["auto", "spawn"])
+def test_it_has_djangos_apps_if_the_rq_worker_had(make_rig, start_method):
     rig = make_rig("rq")
     files = {
         "own_settings": "INSTALLED_APPS = ['django.contrib.contenttypes']",
@@ -63,6 +65,6 @@ def test_it_has_djangos_apps_if_the_rq_worker_had(make_rig):
     }
     for name, text in files.items():
         (rig.folder / f"{name}.py").write_text(text)
-    rig.start_worker("-c", "own_start", DJANGO_SETTINGS_MODULE="own_settings")
+    rig.start_worker("-c", "own_start", DJANGO_SETTINGS_MODULE="own_settings", JOBGUARD_START_METHOD=start_method)
 
     assert rig.result(rig.queue.enqueue("own_jobs.train").id) == 1

@@ -93,7 +93,7 @@ def _below_shell(pid: int) -> list[int]:
 
 def _tell_each(commands: list[int], shells_stdin: str, fed_by_shell: Set[str] = frozenset()) -> list[int]:
     """Those further down a pipeline are only waited for, since the first would die of writing to them."""
-    written_to = {file for pid in commands for file in _open_files(pid) - {_stdin(pid)} if file.startswith("pipe:")}
+    written_to = {pipe for pid in commands for pipe in _pipes_written_by(pid, if_hidden={*map(_stdin, commands)})}
     fed = [pid for pid in commands if _stdin(pid) in (written_to | fed_by_shell) - {shells_stdin}]
     return [*fed, *(told for pid in commands if pid not in fed for told in tell(pid))]
 
@@ -109,7 +109,7 @@ class PausedShell:
         self._pid, self._signum = pid, signum
         tree.send(pid, signal.SIGSTOP)
         # One that reads from the shell itself, as after `exec > >(tee log)`, ends only once that has.
-        fed_by_shell = {file for file in _open_files(pid) - {_stdin(pid)} if file.startswith("pipe:")}
+        fed_by_shell = _pipes_written_by(pid)
         told = _tell_each(_below_shell(pid), _stdin(pid), fed_by_shell)
         self._commands = [one for one in told if _stdin(one) not in fed_by_shell]
         self.resume_if_done()
@@ -136,11 +136,18 @@ def _status(pid: int) -> dict[str, str]:
     return dict(line.partition(":")[::2] for line in linux.read(f"/proc/{pid}/status").splitlines())
 
 
-def _open_files(pid: int) -> set[str]:
+def _pipes_written_by(pid: int, *, if_hidden: Set[str] = frozenset()) -> Set[str]:
+    """Any that it has open but its stdin is taken for one."""
+    files = set()
     try:
-        return {os.readlink(entry) for entry in os.scandir(f"/proc/{pid}/fd")}
-    except OSError:
-        return set()
+        for descriptor in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(FileNotFoundError):  # it has just been closed
+                files.add(os.readlink(f"/proc/{pid}/fd/{descriptor}"))
+    except PermissionError:  # it runs under sudo, say
+        files = set(if_hidden)
+    except OSError:  # it has ended
+        pass
+    return {file for file in files - {_stdin(pid)} if file.startswith("pipe:")}
 
 
 def _stdin(pid: int) -> str:

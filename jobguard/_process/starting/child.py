@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import faulthandler
-import importlib
 import os
 import pickle
 import random
@@ -75,9 +74,7 @@ def resume() -> NoReturn:
     """The entry point of a spawned job's interpreter."""
     try:
         with open(int(sys.argv[1]), "rb") as stream:
-            sys.argv, has_django = pickle.load(stream)
-            if has_django:  # before anything of the application's is imported, since that may import a model
-                importlib.import_module("django").setup()
+            sys.argv = pickle.load(stream)
             launch: Launch = pickle.load(stream)
         for descriptor in launch.wiring.descriptors:
             os.set_inheritable(descriptor, False)
@@ -123,7 +120,7 @@ def _spawn(launch: Launch) -> NoReturn:
     """Become a new interpreter, which carries on in `resume`."""
     recipe = shared_page.scratch_file("jobguard-spawn")
     with open(recipe, "wb", closefd=False) as stream:
-        pickle.dump((sys.argv, _has_django_from_settings()), stream)
+        pickle.dump(sys.argv, stream)
         try:
             pickle.dump(launch, stream)
         except Exception as refusal:
@@ -135,11 +132,6 @@ def _spawn(launch: Launch) -> NoReturn:
     code = f"import sys; sys.path[:] = {path!r}; from jobguard._process.starting.child import resume; resume()"
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR1])
     os.execv(sys.executable, [sys.executable, "-c", code, str(recipe)])
-
-
-def _has_django_from_settings() -> bool:
-    apps = getattr(sys.modules.get("django.apps"), "apps", None)
-    return bool(apps and apps.ready and os.environ.get("DJANGO_SETTINGS_MODULE"))
 
 
 def _serve(launch: Launch, channel: Channel, *, spawned: bool) -> NoReturn:

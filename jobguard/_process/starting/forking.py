@@ -149,7 +149,8 @@ def _follow_rotations(handlers: Any) -> None:
             handler.stream = None  # the handler opens the file again as it is next used
         is_timed = isinstance(handler, handlers.TimedRotatingFileHandler)
         while is_timed and handler.stream is None and handler.rolloverAt <= current.st_mtime:
-            handler.rolloverAt = handler.computeRollover(handler.rolloverAt)
+            following = handler.computeRollover(handler.rolloverAt)  # with `atTime`, Python 3.12 gives the same moment
+            handler.rolloverAt = following if following > handler.rolloverAt else handler.rolloverAt + handler.interval
 
 
 def _renew_tqdm_locks(std: Any) -> None:

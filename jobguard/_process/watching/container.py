@@ -92,9 +92,13 @@ class Ceiling:
         except (OSError, KeyError, ValueError):
             return 0
 
-    def lazily_freed(self) -> int:
-        """The true figure, which takes a look at every page."""
-        return sum(share.lazily_freed for pid in self._pids() if (share := inspection.share(pid)))
+    def lazily_freed(self, enough: int) -> int:
+        """The true figure, or as much of it as is enough. It takes a look at every page."""
+        total = 0
+        for pid in self._pids():
+            if total <= enough and (share := inspection.share(pid)):
+                total += share.lazily_freed
+        return total
 
     def _pids(self) -> Iterator[int]:
         for folder, _, _ in os.walk(self.path):

@@ -229,7 +229,7 @@ class MemoryWatch:
             return lacking < 0
         if time.monotonic() >= self._recount_at or self._lazily_freed <= lacking:
             began = time.monotonic()
-            self._lazily_freed = ceiling.lazily_freed()
+            self._lazily_freed = ceiling.lazily_freed(enough=_reserve(ceiling.limit))
             self._recount_at = time.monotonic() + _REST_FROM_COUNTING * (time.monotonic() - began)
         return self._lazily_freed > -(self._container_margin() or 0)
 

@@ -65,36 +65,51 @@ def note_told(store: Store, run: str, attempt: int, request: Context, state: str
 
 def tell_rest(store: Store, stored: Stored, task: Task, request: Context, meta: Keywords) -> None:
     """The attempt has stored `meta`, and may have died before it had told the chord or called the errbacks."""
-    notes, state = stored.settler_notes, meta["status"]
+    notes, state, backend = stored.settler_notes, meta["status"], task.backend
     # Release 1 notes neither, so with it there is no telling.
     if notes.get(_TOLD) or work.RETURNED_AT not in notes or not _wait_on_ending(request, state):
         return
     if request.chord:
-        time.sleep(internals.chord_claim_left(task.backend, request.group))
+        time.sleep(internals.chord_claim_left(backend, request.group))
     if state == states.SUCCESS:
-        task.backend.mark_as_done(request.id, meta["result"], request, store_result=False)
-        note_told(store, stored.run, stored.attempts, request, state)
+        tell = functools.partial(backend.mark_as_done, request.id, meta["result"], request, store_result=False)
+    else:
+        tell = functools.partial(backend.mark_as_failure, request.id, meta["result"], meta.get("traceback"), request)
+    _try_to_tell(store, stored, task, tell)
+
+
+def fail(
+    store: Store, stored: Stored, task: Task, request: Context, error: Exception, trace: str | None, *, state: str
+) -> None:
+    """A settler's `mark_as_failure`."""
+    backend, stores = task.backend, work.stores_errors(task, request)
+    tell = functools.partial(
+        backend.mark_as_failure, request.id, error, trace, request, store_result=stores, state=state
+    )
+    if not _wait_on_ending(request, state):
+        tell()
         return
-    fail = functools.partial(task.backend.mark_as_failure, request.id, meta["result"], meta.get("traceback"), request)
-    tell_failure(store, stored, task, request, fail)
+    if stores:  # by itself first, so that a backend which is away costs the errbacks no try
+        backend.store_result(request.id, error, state, traceback=trace, request=request)
+    _try_to_tell(store, stored, task, tell)
 
 
-def tell_failure(store: Store, stored: Stored, task: Task, request: Context, fail: Callable[..., object]) -> None:
-    """For a settler. `fail` takes `call_errbacks`, and an errback may raise or crash at every try of the step."""
+def _try_to_tell(store: Store, stored: Stored, task: Task, tell: Callable[[], object]) -> None:
+    """An errback, the task's own or its chord's, may raise or crash at every try of the step."""
     tries = stored.settler_notes.get(_TRIES, 0)
 
-    def count(number: int) -> None:
-        if request.errbacks:
-            through_outage(lambda: store.remark(stored.run, stored.attempts, {_TRIES: number}))
+    def note(name: str, value: object) -> None:
+        through_outage(lambda: store.remark(stored.run, stored.attempts, {name: value}))
 
     if tries >= _MOST_TRIES:
         store.warn(stored.run, f"The task's errbacks were given up after {tries} tries. The worker's log says why.")
-    count(tries + 1)
+        return
+    note(_TRIES, tries + 1)
     try:
-        fail(call_errbacks=tries < _MOST_TRIES)
+        tell()
     except Exception as error:
         is_away = isinstance(error, OperationalError | BackendError) or task.backend.exception_safe_to_retry(error)
         if is_away or is_outage(error):
-            count(tries)
+            note(_TRIES, tries)
         raise
-    note_told(store, stored.run, stored.attempts, request, states.FAILURE)
+    note(_TOLD, True)

@@ -128,7 +128,7 @@ _WITH_CONSUMER = (
         ("task_ready", "task_reserved", "reserved_requests", "active_requests", "revoked"),
     ),
     Relied(CELERY, "celery.worker.strategy", ("hybrid_to_proto2", "proto1_to_proto2")),
-    Relied(CELERY, "celery._state", ("get_current_app",)),
+    Relied(CELERY, "celery._state", ("get_current_app", "_get_active_apps")),
     Relied(CELERY, "celery:Celery", ("backend_cls", "task_cls")),
     Relied(CELERY, "celery.backends.redis:RedisBackend", ("client",)),
     Relied(KOMBU, instances_of("kombu:Connection"), ("alt", "switch")),
@@ -173,6 +173,10 @@ def current_app() -> App:
 def backend_setting(app: App) -> object:
     """The result backend as it was named, which takes no connection to learn."""
     return app.backend_cls or app.conf.result_backend
+
+
+def live_apps() -> list[App]:
+    return list(celery._state._get_active_apps())
 
 
 def setting_names() -> Collection[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 from collections.abc import Callable
 from datetime import datetime, timezone
@@ -33,10 +32,6 @@ log = logging.getLogger("jobguard")
 _SMALL_MESSAGE = 64 << 10  # one that the worker itself can afford to decode
 
 
-def _stores_errors(task: Task, request: Context) -> bool:
-    return not work.ignores_result(task, request) or bool(task.store_errors_even_if_ignored)
-
-
 def _send_event(task: Task, request: Context, kind: str, **fields: object) -> None:
     if task.app.conf.worker_send_task_events and task.send_events:
         try:
@@ -46,11 +41,11 @@ def _send_event(task: Task, request: Context, kind: str, **fields: object) -> No
             log.debug("Could not send the event %s of task %s: %r", kind, request.id, error)
 
 
-def revoke(task: Task, request: Context, ending: Ending, *, has_run: bool, call_errbacks: bool = True) -> None:
+def revoke(task: Task, request: Context, ending: Ending, *, has_run: bool) -> None:
     """Unlike Celery's `mark_as_revoked`, this also ends the rest of a chain and calls the errbacks."""
     error = TaskRevokedError(str(ending))
-    how = {"store_result": _stores_errors(task, request), "call_errbacks": call_errbacks}
-    task.backend.mark_as_failure(request.id, error, request=request, state=states.REVOKED, **how)
+    stores = work.stores_errors(task, request)
+    task.backend.mark_as_failure(request.id, error, request=request, store_result=stores, state=states.REVOKED)
     announce_revoked(task, request, ending, has_run=has_run)
 
 
@@ -137,7 +132,7 @@ class CelerySettling:
         elif task.backend.as_uri().startswith("rpc:"):
             return  # only the message says where its result goes
         elif is_revoked:  # whatever depends on it is dealt with when its message comes
-            task.backend.mark_as_revoked(stored.id, str(ending), store_result=_stores_errors(task, Context()))
+            task.backend.mark_as_revoked(stored.id, str(ending), store_result=work.stores_errors(task, Context()))
             return
         else:
             request = Context(id=stored.id, args=(), kwargs={}, delivery_info={})
@@ -145,10 +140,12 @@ class CelerySettling:
         internals.push_request(task, request)
         publishing.send_as_following(Follows(stored.run, stored.attempts), stored.tags)
         if is_revoked:
-            fail = functools.partial(revoke, task, request, ending, has_run=bool(stored.attempts))
-            followers.tell_failure(self._store, stored, task, request, fail)
+            followers.fail(
+                self._store, stored, task, request, TaskRevokedError(str(ending)), None, state=states.REVOKED
+            )
+            announce_revoked(task, request, ending, has_run=bool(stored.attempts))
         elif then.tell in (Tell.SCHEDULED, Tell.FAILED_FOR_NOW):
-            if _stores_errors(task, request):
+            if work.stores_errors(task, request):
                 task.backend.mark_as_retry(stored.id, ending.error(), request=request)
         elif ending.reason in ("ignored", "rejected"):
             pass
@@ -160,7 +157,7 @@ class CelerySettling:
     def _reopen(self, task: Task, step: Step) -> None:
         """Or whoever waits for the result of a job that was resumed would get its earlier ending."""
         request = Envelope.decode(step.message).request(self._app) if step.message else Context()
-        if not _stores_errors(task, request):
+        if not work.stores_errors(task, request):
             return
         if _stored_meta(task, step.stored.id).get("status") not in states.PROPAGATE_STATES:
             return
@@ -203,9 +200,7 @@ class CelerySettling:
         except Exception as raised:
             error, info = raised, ExceptionInfo()
         trace = stack or info.traceback
-        stores = _stores_errors(task, request)
-        fail = functools.partial(task.backend.mark_as_failure, request.id, error, trace, request, store_result=stores)
-        followers.tell_failure(self._store, stored, task, request, fail)
+        followers.fail(self._store, stored, task, request, error, trace, state=states.FAILURE)
         _send_event(task, request, "task-failed", exception=repr(error), traceback=trace)
         call = {"args": request.args, "kwargs": request.kwargs}
         _guardedly(task.on_failure, error, request.id, request.args, request.kwargs, info)

@@ -39,16 +39,17 @@ class Origin:
 
     def load(self, hostname: str | None) -> App:
         """Set this interpreter up as Celery sets up a pool's process, short of `worker_process_init`."""
-        if app_path := _app_named_on_command_line():
-            internals.find_app(app_path)
+        named = internals.find_app(app_path) if (app_path := _app_named_on_command_line()) else None
         for module in self.modules:
             import_from_cwd(module)
-        if internals.current_app().main == self.app_name:  # before its tasks take their defaults from them
-            self._configure(internals.current_app())
-        internals.current_app().loader.import_default_modules()
-        internals.current_app().finalize()
-        app = publishing.apps_by_task.get(self.task_name) or internals.current_app()
-        self._configure(app)
+        # The current app is the one that was made last, which may be a client of some other service.
+        namesakes = [named] if named else [one for one in internals.live_apps() if one.main == self.app_name]
+        if is_known := len(namesakes) == 1:
+            self._configure(namesakes[0])  # before its tasks take their defaults from the settings
+        app = namesakes[0] if is_known else internals.current_app()
+        app.loader.import_default_modules()
+        app.finalize()
+        app = app if is_known else publishing.apps_by_task.get(self.task_name) or app
         app.set_current()
         app.set_default()
         app.log.setup(self.log_level, os.environ.get("CELERY_LOG_FILE") or None, hostname=hostname)
@@ -66,7 +67,7 @@ class Origin:
 
 def _settings_of(app: App) -> dict[str, bytes]:
     settings = {}
-    for name in internals.setting_names():
+    for name in {*internals.setting_names()} - {"include"}:  # a worker adds the module of every task to that
         try:
             settings[name] = pickle.dumps(app.conf.get(name))
         except Exception as error:

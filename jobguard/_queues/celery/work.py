@@ -48,6 +48,10 @@ def ignores_result(task: Task, request: Context) -> bool:
     return bool(task.ignore_result if for_this_job is None else for_this_job)
 
 
+def stores_errors(task: Task, request: Context) -> bool:
+    return not ignores_result(task, request) or bool(task.store_errors_even_if_ignored)
+
+
 def _stores_result(task: Task, request: Context) -> bool:
     return not ignores_result(task, request) and type(task.app.backend).__name__ != "DisabledBackend"
 

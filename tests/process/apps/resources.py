@@ -5,6 +5,7 @@ Each function sets one up, and returns a function that uses it and answers True.
 
 import asyncio
 import ctypes
+import datetime
 import fcntl
 import logging.handlers
 import os
@@ -204,8 +205,9 @@ def rotating_logs():
     """The timed one is due."""
     logger = logging.getLogger("rotating")
     by_size = logging.handlers.RotatingFileHandler("size.log", maxBytes=100, backupCount=2)
-    by_time = logging.handlers.TimedRotatingFileHandler("time.log", when="D", backupCount=2)
-    by_time.rolloverAt = int(time.time()) - 1
+    just_now = datetime.datetime.now().replace(microsecond=0) - datetime.timedelta(seconds=2)
+    by_time = logging.handlers.TimedRotatingFileHandler("time.log", "midnight", atTime=just_now.time())
+    by_time.rolloverAt = int(just_now.timestamp())
     logger.handlers, logger.propagate = [by_size, by_time], False
     return lambda: acts.job_id is None or logger.warning("%s", acts.job_id.ljust(39)) or True
 
@@ -218,7 +220,7 @@ def own_logging():
         __init__ = logging.Handler.__init__
 
     signals.setup_logging.connect(lambda **_: logging.getLogger().addHandler(Handler()), weak=False)
-    return lambda: acts.job_id is None or print("printed") or logging.getLogger().warning("logged") or True
+    return lambda: acts.job_id is None or type(sys.stdout).__name__
 
 
 def progress_bar():
