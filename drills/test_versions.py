@@ -34,27 +34,29 @@ def pairings(rqs, celerys):
     Each Celery gets the kombu of its own time. Celery 5.3 would accept kombu 5.7, which refuses the redis-py that
     Celery asks for, so that not even a stock worker starts.
     """
-    count = max(len(rqs), len(celerys))
+    count, covered = max(len(rqs), len(celerys)), set()
     for number in range(count):
         rq, celery = rqs[number * len(rqs) // count], celerys[number * len(celerys) // count]
         kombu = f"kombu=={celery.major}.{celery.minor}.*"
-        yield pytest.param([f"rq=={rq}", f"celery=={celery}", kombu], id=f"rq-{rq}-celery-{celery}")
+        skipped = ["-k", "not celery"] if celery in covered else []  # RQ has more releases, so each Celery comes again
+        covered.add(celery)
+        yield pytest.param([f"rq=={rq}", f"celery=={celery}", kombu], skipped, id=f"rq-{rq}-celery-{celery}")
 
 
 def cases():
     try:
         return list(pairings(minor_releases("rq"), minor_releases("celery")))
     except LookupError as error:  # raising it here would keep every other drill from running
-        return [pytest.param(error, id="unlisted")]
+        return [pytest.param(error, [], id="unlisted")]
 
 
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("pins", cases())
-def test_the_core_tests_pass_on(wheel, tmp_path, pins):
+@pytest.mark.parametrize(("pins", "skipped"), cases())
+def test_the_core_tests_pass_on(wheel, tmp_path, pins, skipped):
     if isinstance(pins, LookupError):
         raise pins
     environment = Environment(tmp_path, f"{wheel}[celery,rq]", *pins, *CORE_TEST_TOOLS)
     print(*(line for line in environment.pip("freeze").split() if line.startswith(("rq=", "celery", "kombu", "redis"))))
 
-    command = environment.command("python", "-m", "pytest", "-q", *SELECTION)
+    command = environment.command("python", "-m", "pytest", "-q", *skipped, *SELECTION)
     assert subprocess.run(command, cwd=ROOT, env=clean_environment()).returncode == pytest.ExitCode.OK
