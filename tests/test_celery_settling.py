@@ -75,6 +75,18 @@ def test_a_failure_that_the_job_has_stored_itself_is_left_alone_and_its_errback_
     assert rig.lines("errback") == ["ValueError"]
 
 
+@pytest.mark.parametrize("job", [jobs.exit_silently, jobs.segfault])
+def test_an_errback_is_called_though_whoever_stored_the_failure_for_a_dead_job_died_too(celery_rig, job):
+    rig, job_id = celery_rig, "dead_before-errbacks"
+    start_striking_worker(rig, TEST_KILL_ALONE="1")
+
+    rig.signature(job).apply_async(task_id=job_id, link_error=rig.app.signature("errback"))
+
+    rig.noted("on_end")
+    assert has_struck(rig, job_id)
+    assert len(rig.lines("errback")) == 1
+
+
 @pytest.mark.core
 @pytest.mark.parametrize("point", ["before-chord", "before-body", "after-chord"])
 def test_a_chord_ends_once_though_its_last_member_died_after_storing_its_result(make_rig, point):
@@ -136,7 +148,7 @@ def test_so_is_that_of_a_chord(make_rig):
     )
 
     assert rig.noted("on_end")["state"] == "failed"
-    assert 1 <= len(rig.lines("errback")) <= 3
+    assert 1 <= len(rig.lines("errback")) <= 4
 
 
 def test_a_result_that_no_member_of_the_next_group_takes_may_be_anything(make_rig):

@@ -29,6 +29,7 @@ def train():
     logging.warning("from the job")
     return [*loaded, another_service.conf.broker_url]
 """
+DJANGO_SETTINGS = "INSTALLED_APPS = ['django.contrib.contenttypes']"
 STARTER = """
 import os
 from own_app import app
@@ -54,12 +55,43 @@ def test_it_has_the_workers_settings_modules_log_and_start_signals(celery_rig, b
     assert "from the job" in (rig.folder / "w1.log").read_text()
 
 
+SHARED_TASKS = """
+import celery
+from django.contrib.contenttypes.models import ContentType
+from jobguard.celery import GuardedTask
+
+@celery.shared_task(base=GuardedTask, name="train")
+def train():
+    return ContentType.__name__
+"""
+STARTER_WITH_THE_APP = f"""
+import celery, os
+{STARTS_A_RUNTIME}
+app = celery.Celery("own", broker=os.environ["TEST_URL"], backend=os.environ["TEST_URL"], include=["own_tasks"])
+app.worker_main(["worker", "-c1", "--without-mingle", "--without-gossip"])
+"""
+
+
+@needs("django")
+def test_it_has_djangos_apps_and_the_settings_of_a_celery_app_that_no_import_makes(celery_rig):
+    rig, url = celery_rig, celery_rig.server.url
+    files = {"own_settings": DJANGO_SETTINGS, "own_tasks": SHARED_TASKS, "start": STARTER_WITH_THE_APP}
+    for name, text in files.items():
+        (rig.folder / f"{name}.py").write_text(text)
+    rig.run([sys.executable, "start.py"], TEST_URL=url, DJANGO_SETTINGS_MODULE="own_settings")
+
+    with Celery(broker=url, backend=url, set_as_current=False) as sender:
+        job_id = sender.send_task("train").id
+
+    assert (rig.wait(job_id).state, rig.result(job_id)) == ("succeeded", "ContentType")
+
+
 @needs("django")
 @pytest.mark.parametrize("start_method", ["auto", "spawn"])
 def test_it_has_djangos_apps_if_the_rq_worker_had(make_rig, start_method):
     rig = make_rig("rq")
     files = {
-        "own_settings": "INSTALLED_APPS = ['django.contrib.contenttypes']",
+        "own_settings": DJANGO_SETTINGS,
         "own_start": f"{STARTS_A_RUNTIME}\nimport django\ndjango.setup()",
         "own_jobs": "from django.contrib.contenttypes.models import ContentType\ndef train(): return 1",
     }

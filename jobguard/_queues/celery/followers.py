@@ -32,6 +32,7 @@ NOT_SENT = "The job succeeded, but Celery then failed to send its callbacks, and
 
 _SENT, _TOLD, _TRIES = "followers_sent", "followers_told", "errback_tries"
 _MOST_TRIES = 2
+_SEE_LOG = "The worker's log says why."
 
 
 def any_in(request: Context) -> bool:
@@ -51,7 +52,7 @@ def send(store: Store, stored: Stored, task: Task, request: Context, result: obj
     done = stored.settler_notes.get(_SENT, 0)
     for count, (signature, options) in enumerate(sends[done:], done + 1):
         task.app.signature(signature).apply_async((result,), **options, **lineage)
-        through_outage(functools.partial(store.remark, stored.run, stored.attempts, {_SENT: count}))
+        _note(store, stored, _SENT, count)
 
 
 def note_told(store: Store, run: str, attempt: int, request: Context, state: str) -> None:
@@ -64,18 +65,22 @@ def note_told(store: Store, run: str, attempt: int, request: Context, state: str
 
 
 def tell_rest(store: Store, stored: Stored, task: Task, request: Context, meta: Keywords) -> None:
-    """The attempt has stored `meta`, and may have died before it had told the chord or called the errbacks."""
+    """The attempt or a settler has stored `meta`, and may have died before telling the chord or the errbacks."""
     notes, state, backend = stored.settler_notes, meta["status"], task.backend
-    # Release 1 notes neither, so with it there is no telling.
-    if notes.get(_TOLD) or work.RETURNED_AT not in notes or not _wait_on_ending(request, state):
+    # Release 1 notes none of these, so with it there is no telling.
+    if not (work.RETURNED_AT in notes or _TRIES in notes) or notes.get(_TOLD) or not _wait_on_ending(request, state):
         return
     if request.chord:
         time.sleep(internals.chord_claim_left(backend, request.group))
-    if state == states.SUCCESS:
-        tell = functools.partial(backend.mark_as_done, request.id, meta["result"], request, store_result=False)
-    else:
-        tell = functools.partial(backend.mark_as_failure, request.id, meta["result"], meta.get("traceback"), request)
-    _try_to_tell(store, stored, task, tell)
+
+    def tell(*, call_errbacks: bool) -> None:
+        if state == states.SUCCESS:
+            backend.mark_as_done(request.id, meta["result"], request, store_result=False)
+        else:
+            trace = meta.get("traceback")
+            backend.mark_as_failure(request.id, meta["result"], trace, request, call_errbacks=call_errbacks)
+
+    _try_to_tell(store, stored, task, request, tell)
 
 
 def fail(
@@ -90,26 +95,33 @@ def fail(
         tell()
         return
     if stores:  # by itself first, so that a backend which is away costs the errbacks no try
+        _note(store, stored, _TRIES, stored.settler_notes.get(_TRIES, 0))  # for `tell_rest`, should we die now
         backend.store_result(request.id, error, state, traceback=trace, request=request)
-    _try_to_tell(store, stored, task, tell)
+    if not stored.settler_notes.get(_TOLD):
+        _try_to_tell(store, stored, task, request, tell)
 
 
-def _try_to_tell(store: Store, stored: Stored, task: Task, tell: Callable[[], object]) -> None:
-    """An errback, the task's own or its chord's, may raise or crash at every try of the step."""
+def _note(store: Store, stored: Stored, name: str, value: object) -> None:
+    through_outage(lambda: store.remark(stored.run, stored.attempts, {name: value}))
+
+
+def _try_to_tell(store: Store, stored: Stored, task: Task, request: Context, tell: Callable[..., object]) -> None:
+    """An errback may raise or crash at every try of the step.
+
+    So the last try does without the task's own, which lets its chord and chain end. A chord's can't be left out.
+    """
     tries = stored.settler_notes.get(_TRIES, 0)
-
-    def note(name: str, value: object) -> None:
-        through_outage(lambda: store.remark(stored.run, stored.attempts, {name: value}))
-
-    if tries >= _MOST_TRIES:
-        store.warn(stored.run, f"The task's errbacks were given up after {tries} tries. The worker's log says why.")
+    if tries > _MOST_TRIES:
+        store.warn(stored.run, f"Telling the task's workflow was given up after {tries} tries. {_SEE_LOG}")
         return
-    note(_TRIES, tries + 1)
+    if tries == _MOST_TRIES and request.errbacks:
+        store.warn(stored.run, f"The task's errbacks were given up after {tries} tries. {_SEE_LOG}")
+    _note(store, stored, _TRIES, tries + 1)
     try:
-        tell()
+        tell(call_errbacks=tries < _MOST_TRIES)
     except Exception as error:
         is_away = isinstance(error, OperationalError | BackendError) or task.backend.exception_safe_to_retry(error)
         if is_away or is_outage(error):
-            note(_TRIES, tries)
+            _note(store, stored, _TRIES, tries)
         raise
-    note(_TOLD, True)
+    _note(store, stored, _TOLD, True)

@@ -49,7 +49,9 @@ class Origin:
         app = namesakes[0] if is_known else internals.current_app()
         app.loader.import_default_modules()
         app.finalize()
-        app = app if is_known else publishing.apps_by_task.get(self.task_name) or app
+        if not is_known:
+            app = publishing.apps_by_task.get(self.task_name) or app
+            self._configure(app)
         app.set_current()
         app.set_default()
         app.log.setup(self.log_level, os.environ.get("CELERY_LOG_FILE") or None, hostname=hostname)

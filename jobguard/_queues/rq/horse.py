@@ -19,7 +19,7 @@ from jobguard._model.text import one_line
 from jobguard._process.ending.outcome import Result, not_started
 from jobguard._process.plan import Role
 from jobguard._process.starting.running import RunningJob
-from jobguard._queues.rq import connections, django_apps, hooks, internals, jobs, meta
+from jobguard._queues.rq import connections, hooks, internals, jobs, meta
 from jobguard._queues.rq.attempt import share_log
 from jobguard._queues.rq.completion import Completion
 from jobguard._queues.rq.environment import name_job
@@ -39,7 +39,6 @@ _used_at = math.inf
 class Horse(Role):
     worker: AnyWorker
     spawn: bool
-    has_django: bool = False
 
     def __getstate__(self) -> Keywords:
         """The worker's class and settings. Its threads and its queues stay behind."""
@@ -55,13 +54,11 @@ class Horse(Role):
             except Exception as error:
                 log.debug("A spawned work horse does without the worker's %s: %r", name, error)
         rebuilt = type(worker), fields, connection.recipe(worker.connection), worker.queue_names(), worker.log.level
-        return {"worker": rebuilt, "spawn": True, "has_django": django_apps.are_loaded()}
+        return {"worker": rebuilt, "spawn": True}
 
     def start(self, *, spawned: bool) -> None:
         global _worker
         if spawned:
-            if self.has_django:
-                django_apps.load()
             kind, fields, connect, queue_names, log_level = self.worker
             self.worker = internals.rebuild_worker(kind, {name: pickle.loads(data) for name, data in fields.items()})
             self.worker.connection = connect()

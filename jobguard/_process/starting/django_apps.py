@@ -1,4 +1,4 @@
-"""Loading Django's apps in a job's new interpreter, as `manage.py rqworker` has in the worker."""
+"""Loading Django's apps in a job's new interpreter, if the worker had loaded them."""
 
 from __future__ import annotations
 
