@@ -100,10 +100,14 @@ def _frees_at(reserved: Spot, machine: Machine, bookings: Sequence[Booking]) -> 
     return None
 
 
-def kept_in_the_way(waiters: Sequence[Waiter], machine: Machine, ledger: Ledger) -> list[Booking]:
+def is_kept_out(waiter: Waiter, machine: Machine) -> bool:
+    """By strangers alone."""
+    return machine.could_hold(waiter.want.needs) and not fit(waiter.want.needs, machine, [])
+
+
+def kept_among_strangers(machine: Machine, ledger: Ledger) -> list[Booking]:
     """A kept process that holds more than its share looks like a stranger, whom no job that waits would ever evict."""
-    is_kept_out = any(machine.could_hold(one.want.needs) and not fit(one.want.needs, machine, []) for one in waiters)
-    filled = [gpu for gpu in machine.gpus if gpu.foreign] if is_kept_out else []
+    filled = [gpu for gpu in machine.gpus if gpu.foreign]
     return [booking for booking in ledger.bookings if booking.kept and any(map(booking.spot.share_of, filled))]
 
 

@@ -22,6 +22,7 @@ from jobguard._store.store import PREFIX, Store, new_token
 log = logging.getLogger("jobguard")
 
 _REPORT_EVERY = 5.0
+_EVICT_EVERY = 300.0
 _WHILE_WAITING = 2.0  # seconds between looks while a job doesn't fit: nothing announces that a stranger has left
 
 
@@ -38,6 +39,7 @@ class Chooser:
     def __init__(self, store: Store) -> None:
         self._store, self.inventory = store, Inventory(store.settings)
         self._machine: Machine | None = None
+        self._evicted_at: dict[str, float] = {}
 
     def machine(self, ledger: Ledger | None = None) -> Machine:
         fresh = self.inventory.machine()
@@ -49,12 +51,18 @@ class Chooser:
         choice = placement.choose(waiters, machine, ledger)
         if choice.reservation:
             ledgers.reserve(self._store, choice.reservation)
-        for booking in placement.kept_in_the_way(waiters, machine, ledger):
-            ledgers.evict_kept(self._store, booking.job_id)
+        self._evict_for({waiter.run for waiter in waiters if placement.is_kept_out(waiter, machine)}, machine, ledger)
         lodging = (
             Lodging(choice.waiter.want.needs, choice.spot, machine.memory) if choice.waiter and choice.spot else None
         )
         return choice, lodging
+
+    def _evict_for(self, kept_out: set[str], machine: Machine, ledger: Ledger) -> None:
+        """One eviction shows whether the stranger is real. Beside a real one, more would only cost jobs their model."""
+        self._evicted_at = {run: at for run, at in self._evicted_at.items() if ledger.now - at < _EVICT_EVERY}
+        for booking in placement.kept_among_strangers(machine, ledger) if kept_out - self._evicted_at.keys() else ():
+            ledgers.evict_kept(self._store, booking.job_id)
+            self._evicted_at |= dict.fromkeys(kept_out, ledger.now)
 
 
 class Placer:

@@ -470,6 +470,17 @@ def test_a_kept_process_that_holds_more_than_its_share_gives_way(make_rig, gpus)
     assert rig.result(job_id)["gpus"] == [0]
 
 
+def test_a_job_that_a_real_stranger_keeps_out_costs_only_one_kept_process(make_rig, gpus):
+    rig = make_rig("rq")
+    gpus.use(os.getpid(), 8 * GIB, gpu=0)
+    start_workers(rig, 1, **gpus.env, JOBGUARD_GPUS="0")
+    waiting(rig, submit(rig, "seen", needs_gpus=1), "no job's is filling GPU 0")
+
+    pids = {rig.result(submit(rig, "seen", needs_gpus=0.25, max_jobs_per_process=10))["pid"] for _ in range(4)}
+
+    assert len(pids) <= 2
+
+
 def test_a_job_that_is_too_large_hides_no_other_while_small_ones_keep_the_worker_busy(make_rig):
     rig = make_rig("rq")
     first = start_workers(rig, 1, JOBGUARD_HOST_MEMORY="1GiB")[0]

@@ -267,6 +267,12 @@ def test_each_job_reads_an_inherited_file_from_where_the_worker_had_got_to(own_w
     assert answers == [{"works": True, "is_own": False}] * 3
 
 
+def test_a_file_that_a_fork_hook_has_opened_anew_is_read_from_its_start(own_worker):
+    rig = own_worker("rq", TEST_AT_IMPORT="reopened_data_file")
+
+    assert rig.answer(resources.use, "reopened_data_file") == {"works": True, "is_own": False}
+
+
 @needs("tqdm")
 def test_a_job_that_dies_as_it_draws_a_progress_bar_hangs_no_later_one(own_worker):
     rig = own_worker("prefork", TEST_AT_INIT="progress_bar")

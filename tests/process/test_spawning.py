@@ -84,6 +84,7 @@ def test_it_has_djangos_apps_and_the_settings_of_a_celery_app_that_no_import_mak
         job_id = sender.send_task("train").id
 
     assert (rig.wait(job_id).state, rig.result(job_id)) == ("succeeded", "ContentType")
+    assert "Traceback" not in rig.programs[0].log
 
 
 @needs("django")
@@ -94,9 +95,12 @@ def test_it_has_djangos_apps_if_the_rq_worker_had(make_rig, start_method):
         "own_settings": DJANGO_SETTINGS,
         "own_start": f"{STARTS_A_RUNTIME}\nimport django\ndjango.setup()",
         "own_jobs": "from django.contrib.contenttypes.models import ContentType\ndef train(): return 1",
+        "own_worker": "import own_start, own_jobs, jobguard.rq\nclass Worker(jobguard.rq.GuardedWorker): pass",
     }
     for name, text in files.items():
         (rig.folder / f"{name}.py").write_text(text)
-    rig.start_worker("-c", "own_start", DJANGO_SETTINGS_MODULE="own_settings", JOBGUARD_START_METHOD=start_method)
+    rig.start_worker(
+        worker_class="own_worker.Worker", DJANGO_SETTINGS_MODULE="own_settings", JOBGUARD_START_METHOD=start_method
+    )
 
     assert rig.result(rig.queue.enqueue("own_jobs.train").id) == 1

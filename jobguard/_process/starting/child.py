@@ -23,7 +23,7 @@ from jobguard._process.channel import Channel
 from jobguard._process.ending import exiting
 from jobguard._process.messages import Started, Take
 from jobguard._process.plan import Role, Work
-from jobguard._process.starting import django_apps, forking, helpers, offsets, running, runtimes, telemetry
+from jobguard._process.starting import forking, helpers, offsets, running, runtimes, telemetry
 from jobguard._process.starting.running import RunningJob, Wiring
 
 STACK_SIGNAL = signal.SIGURG  # ignored by default, so harmless to a job that has become another program
@@ -74,9 +74,7 @@ def resume() -> NoReturn:
     """The entry point of a spawned job's interpreter."""
     try:
         with open(int(sys.argv[1]), "rb") as stream:
-            sys.argv, has_django = pickle.load(stream)
-            if has_django:  # first, since the module of a task, a job class or a worker class may import a model
-                django_apps.load()
+            sys.argv = pickle.load(stream)
             launch: Launch = pickle.load(stream)
         for descriptor in launch.wiring.descriptors:
             os.set_inheritable(descriptor, False)
@@ -122,7 +120,7 @@ def _spawn(launch: Launch) -> NoReturn:
     """Become a new interpreter, which carries on in `resume`."""
     recipe = shared_page.scratch_file("jobguard-spawn")
     with open(recipe, "wb", closefd=False) as stream:
-        pickle.dump((sys.argv, django_apps.are_loaded()), stream)
+        pickle.dump(sys.argv, stream)
         try:
             pickle.dump(launch, stream)
         except Exception as refusal:

@@ -1,4 +1,7 @@
-"""Loading Django's apps in a job's new interpreter, if the worker had loaded them."""
+"""Loading Django's apps in a job's new interpreter, if the worker had loaded them.
+
+An adapter does so before it imports the module of a task, a job class or a worker class, since that may import a model.
+"""
 
 from __future__ import annotations
 
@@ -16,8 +19,6 @@ def are_loaded() -> bool:
 
 def load() -> None:
     try:
-        importlib.import_module("django.conf").settings.INSTALLED_APPS  # noqa: B018
-    except Exception as error:  # they take some code of the application's, which the job's module may run
-        log.debug("Django is left for the job to set up, since its settings can't be read yet: %r", error)
-    else:
         importlib.import_module("django").setup()
+    except Exception as error:  # it takes some code of the application's, which the job's module may run
+        log.warning("Django can't be set up in the job's new interpreter, so that is left to the job: %r", error)

@@ -9,11 +9,16 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import signal
 import stat
 
 from jobguard._process import linux
 
-_noted: list[tuple[int, os.stat_result, int]] = []
+# A fork hook of the application's may open the file anew, under the same descriptor. So each opening that is noted gets
+# a mark, which changes nothing for a regular file: its signal for asynchronous I/O is set to the default one.
+_MARK = signal.SIGIO
+
+_noted: list[tuple[int, int]] = []
 
 
 def note() -> None:
@@ -23,14 +28,15 @@ def note() -> None:
         with contextlib.suppress(OSError):  # another thread has just closed it
             is_data = descriptor > 2 and stat.S_ISREG(status.st_mode) and status.st_size
             if is_data and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
-                _noted.append((descriptor, status, os.lseek(descriptor, 0, os.SEEK_CUR)))
+                fcntl.fcntl(descriptor, fcntl.F_SETSIG, _MARK)
+                _noted.append((descriptor, os.lseek(descriptor, 0, os.SEEK_CUR)))
 
 
 def unshare() -> None:
     """In the job's process. A file with a lock stays shared, since the lock belongs to that opening of it."""
-    for descriptor, status, offset in _noted:
+    for descriptor, offset in _noted:
         with contextlib.suppress(OSError):  # it has been closed since, or can't be opened again, and stays as it is
-            is_same = os.path.samestat(status, os.fstat(descriptor))
+            is_same = fcntl.fcntl(descriptor, fcntl.F_GETSIG) == _MARK
             if is_same and "\nlock:" not in linux.read(f"/proc/self/fdinfo/{descriptor}"):
                 with open(f"/proc/self/fd/{descriptor}", "rb", buffering=0) as own:
                     own.seek(offset)

@@ -513,7 +513,9 @@ def send_process_init(sender: object) -> Exception | None:
 
 def plain_settings(worker: Worker) -> Keywords:
     """Those of its attributes that any interpreter can unpickle, such as `hostname` and `concurrency`."""
-    return {name: value for name, value in vars(worker).items() if isinstance(value, str | int | float | None)}
+    plain = {name: value for name, value in vars(worker).items() if isinstance(value, str | int | float | None)}
+    # Celery's support for Django reads the pool, and takes a name for it too.
+    return {"pool_cls": f"{worker.pool_cls.__module__}:TaskPool", **plain}
 
 
 def process_identity() -> Keywords:

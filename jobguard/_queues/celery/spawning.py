@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from celery.utils.imports import import_from_cwd
 
 from jobguard._model.errors import ConfigError
+from jobguard._process.starting import django_apps
 from jobguard._queues.celery import internals, publishing
 from jobguard._queues.celery.internals import App, Task
 
@@ -28,6 +29,7 @@ class Origin:
     app_name: str | None
     settings: Mapping[str, bytes]
     """Each pickled by itself. Whatever started the worker may have set some, which no import would do again."""
+    has_django: bool
 
     @classmethod
     def of(cls, tasks: Sequence[Task]) -> Origin:
@@ -35,11 +37,15 @@ class Origin:
         if "__main__" in modules:
             raise ConfigError("a task that is defined in __main__ can't be imported by a new interpreter")
         app = tasks[0].app
-        return cls(modules, tasks[0].name, logging.getLogger().level, app.main, _settings_of(app))
+        return cls(
+            modules, tasks[0].name, logging.getLogger().level, app.main, _settings_of(app), django_apps.are_loaded()
+        )
 
     def load(self, hostname: str | None) -> App:
         """Set this interpreter up as Celery sets up a pool's process, short of `worker_process_init`."""
         named = internals.find_app(app_path) if (app_path := _app_named_on_command_line()) else None
+        if self.has_django:
+            django_apps.load()
         for module in self.modules:
             import_from_cwd(module)
         # The current app is the one that was made last, which may be a client of some other service.

@@ -18,6 +18,7 @@ from jobguard._model.dispositions import Interpretation, Tell
 from jobguard._model.text import one_line
 from jobguard._process.ending.outcome import Result, not_started
 from jobguard._process.plan import Role
+from jobguard._process.starting import django_apps
 from jobguard._process.starting.running import RunningJob
 from jobguard._queues.rq import connections, hooks, internals, jobs, meta
 from jobguard._queues.rq.attempt import share_log
@@ -39,6 +40,7 @@ _used_at = math.inf
 class Horse(Role):
     worker: AnyWorker
     spawn: bool
+    has_django: bool = False
 
     def __getstate__(self) -> Keywords:
         """The worker's class and settings. Its threads and its queues stay behind."""
@@ -53,14 +55,18 @@ class Horse(Role):
                 fields[name] = pickle.dumps(value)
             except Exception as error:
                 log.debug("A spawned work horse does without the worker's %s: %r", name, error)
-        rebuilt = type(worker), fields, connection.recipe(worker.connection), worker.queue_names(), worker.log.level
-        return {"worker": rebuilt, "spawn": True}
+        kind = pickle.dumps(type(worker))  # its module may import Django's models, so it is unpickled only in `start`
+        rebuilt = kind, fields, connection.recipe(worker.connection), worker.queue_names(), worker.log.level
+        return {"worker": rebuilt, "spawn": True, "has_django": django_apps.are_loaded()}
 
     def start(self, *, spawned: bool) -> None:
         global _worker
         if spawned:
+            if self.has_django:
+                django_apps.load()
             kind, fields, connect, queue_names, log_level = self.worker
-            self.worker = internals.rebuild_worker(kind, {name: pickle.loads(data) for name, data in fields.items()})
+            fields = {name: pickle.loads(data) for name, data in fields.items()}
+            self.worker = internals.rebuild_worker(pickle.loads(kind), fields)
             self.worker.connection = connect()
             self.worker.queues = [_queue(self.worker, name) for name in queue_names]
             for name in ("rq.worker", "rq.job"):

@@ -21,6 +21,7 @@ from jobguard._model.states import Ending, State
 from jobguard._process.ending.outcome import describe
 from jobguard._process.messages import Outcome
 from jobguard._process.plan import Work
+from jobguard._process.starting import django_apps
 from jobguard._queues.rq import internals, jobs
 from jobguard._queues.rq.internals import AnyWorker, Keywords
 from jobguard._queues.rq.meta import protect
@@ -139,11 +140,18 @@ class FunctionWork(JobWork):
     def __getstate__(self) -> Keywords:
         job, state = self.job, {name: value for name, value in vars(self).items() if name not in ("job", "call")}
         origin = type(job), job.id, connection.recipe(job.connection), job.serializer, jobs.stored_fields(job)
-        return {**state, "worker": internals.stock_class_of(self.worker), "origin": origin}
+        return {
+            **state,
+            "worker": internals.stock_class_of(self.worker),
+            "origin": pickle.dumps(origin),  # its classes may import Django's models
+            "has_django": django_apps.are_loaded(),
+        }
 
     def prepare(self, *, spawned: bool) -> Layer | None:
         if spawned:
-            job_class, job_id, connect, serializer, fields = vars(self)["origin"]
+            if vars(self)["has_django"]:
+                django_apps.load()
+            job_class, job_id, connect, serializer, fields = pickle.loads(vars(self)["origin"])
             job = job_class(job_id, connection=connect(), serializer=serializer)
             job.restore(fields)
             protect(job)

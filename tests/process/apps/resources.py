@@ -201,6 +201,19 @@ def data_file():
     return read_the_rest
 
 
+def reopened_data_file():
+    """As an application does that knows of shared offsets."""
+    files = [open(threading.__file__, "rb")]  # noqa: SIM115
+    header = files[0].readline()
+
+    def reopen():
+        files.pop().close()
+        files.append(open(threading.__file__, "rb"))  # noqa: SIM115
+
+    os.register_at_fork(after_in_child=reopen)
+    return lambda: acts.job_id is None or files[0].readline() == header
+
+
 def rotating_logs():
     """The timed one is due."""
     logger = logging.getLogger("rotating")
