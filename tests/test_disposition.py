@@ -115,3 +115,10 @@ def test_a_settler_reads_from_the_record_what_was_decided(server, rules, state):
 
     found = as_recorded(lease.stored)
     assert (found.tell, found.rerun) == (decided.tell, decided.rerun)
+
+
+@pytest.mark.parametrize(("start", "soft"), [({"max_memory": 200}, 150), ({"needs_memory": 100}, 200)])
+def test_the_soft_limit_grows_as_much_as_the_hard_one_or_else_as_the_need(start, soft):
+    options = Options(**start, soft_max_memory=100, grow_memory_to=300)
+
+    assert policy_for(options, Settings()).grown["soft_max_memory"] == soft

@@ -41,12 +41,13 @@ def _grown(options: Options, is_placed: bool) -> dict[str, int]:
     grown = {}
     if limit and limit < most:
         grown["max_memory"] = min(2 * limit, most)
-        if options.soft_max_memory:
-            grown["soft_max_memory"] = options.soft_max_memory * grown["max_memory"] // limit
         if is_placed and not need:  # a higher limit is of no use on a host that doesn't have that much
             grown["needs_memory"] = grown["max_memory"]
     if need and need < most:
         grown["needs_memory"] = min(2 * need, most)
+    name, before = ("max_memory", limit) if limit else ("needs_memory", need)
+    if options.soft_max_memory and before and name in grown:
+        grown["soft_max_memory"] = options.soft_max_memory * grown[name] // before
     return grown
 
 

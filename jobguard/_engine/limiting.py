@@ -24,6 +24,8 @@ def parse_limits(limits: Mapping[str, object]) -> Layer:
         raise ConfigError(f"No limit was given. The limits are {names}.")
     for name in layer.keys() - LIMITS:
         raise ConfigError(f"{name} can't be changed while a job is live. The limits that can are {names}.")
+    if layer.get("grace", 0) is None:  # it would go back to the default, and so kill a job that is saving
+        raise ConfigError('grace can\'t be lifted, since a stop has to end. Give a duration, such as "1h".')
     return layer
 
 

@@ -29,6 +29,12 @@ def count_on(*endings):
     return step
 
 
+def replace_with_declared(*endings):
+    if count_on(*endings) == len(endings) + 1:
+        task = sys.modules["celery"].current_task
+        task.replace(task.app.tasks["declared"].si("call", "tests.keeping.acts:count_on", *["segfault"] * 3))
+
+
 def ask_queue_for_retry():
     if "rq" in sys.modules and sys.modules["rq"].get_current_job():
         jobguard.remember(step=_number())

@@ -162,6 +162,8 @@ def test_what_cannot_be_changed_gets_a_clear_error(make_rig):
         rig.client.set_limits(done, grace=1)
     with pytest.raises(jobguard.JobNotFound):
         rig.client.set_limits("unknown", grace=1)
+    with pytest.raises(jobguard.ConfigError, match="grace can't be lifted"):
+        rig.client.set_limits(done, grace=None)
 
     raw, stored = rig.server.client(), rig.client._store.read(live)
     as_release_1 = {name: value for name, value in stored.json("attempt:1").items() if name != "host_memory"}
@@ -207,6 +209,18 @@ def test_a_job_that_has_grown_waits_for_a_host_that_has_that_much(full_rig, need
 
     assert rig.result(job_id) == 30
     assert [attempt.host for attempt in rig.wait(job_id).attempts] == ["small", "large"]
+
+
+def test_a_celery_task_that_takes_anothers_place_has_its_own_limits_and_retries(celery_rig):
+    rig = celery_rig
+    job_id = submit(rig, "replace_with_declared", "segfault", retry_on={"crashed": 1})
+    rig.client.set_limits(job_id, max_memory="200MiB")
+
+    rig.start_worker()
+
+    attempts = rig.wait(job_id).attempts
+    assert [attempt.state for attempt in attempts] == ["crashed", "succeeded", "crashed", "succeeded"]
+    assert [attempt.evidence.memory_limit >> 20 for attempt in attempts] == [200, 200, 100, 100]
 
 
 @pytest.mark.parametrize("is_recorded", [False, True])

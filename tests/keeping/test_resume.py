@@ -215,6 +215,22 @@ def test_the_rest_of_a_celery_chain_follows(celery_rig):
     assert rig.result("first") == 2
 
 
+def test_the_result_of_a_celery_chain_is_pending_while_its_resumed_step_runs(celery_rig):
+    rig = celery_rig
+    rig.start_worker()
+    first = rig.signature(jobs.call, "tests.keeping.acts:count_on", "fail", "hold").set(task_id="first")
+    last = (first | rig.signature(jobs.count, "next")).apply_async()
+    assert rig.settled(last.id) == "failed"
+    rig.noted("on_end")
+
+    rig.client.resume("first")
+
+    rig.reached("first", lambda record: record.state == "running")
+    assert rig.status(last.id) == "PENDING"
+    rig.release()
+    assert rig.result(last.id) == "next"
+
+
 def test_rqs_registries_and_dependents_follow(rq_rig):
     rig = rq_rig
     rig.start_worker()

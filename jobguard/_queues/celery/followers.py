@@ -55,6 +55,17 @@ def send(store: Store, stored: Stored, task: Task, request: Context, result: obj
         _note(store, stored, _SENT, count)
 
 
+def reopen_chain(task: Task, request: Context) -> None:
+    """Celery gives a task's failure to the rest of its chain, which is to run after all if the task is resumed."""
+    steps = list(request.chain or ())
+    while steps:
+        step = steps.pop()
+        if step.get("subtask_type") == "chord" and (body := step["kwargs"].get("body")):
+            steps.append(body)
+        if (step_id := step["options"].get("task_id")) and task.backend.get_state(step_id) in states.PROPAGATE_STATES:
+            task.backend.store_result(step_id, None, states.PENDING)
+
+
 def note_told(store: Store, run: str, attempt: int, request: Context, state: str) -> None:
     """Call it once the backend has been given the task's ending, and has returned."""
     try:

@@ -163,6 +163,7 @@ class CelerySettling:
             return
         # If its message was still with the broker, the job may have run by now, and that is its new ending.
         if (now := self._store.read_run(step.stored.run)) and now.is_resuming:
+            followers.reopen_chain(task, request)  # first, since a second try at this step goes by the task's own state
             task.backend.store_result(step.stored.id, None, states.PENDING, request=request)
 
     def _succeed(self, task: Task, request: Context, step: Step) -> None:

@@ -109,6 +109,19 @@ local function note_holder(job)
   end
 end
 
+-- A Celery task has replaced itself with another. That has options of its own, and limits that suited the first could
+-- kill it. Once the overrides have changed since, they are meant for it.
+local function drop_what_was_replaced(job)
+  local last = cjson.decode(call('HGET', run_key(job.run), 'attempt:' .. job.attempts) or '{}')
+  if last.reason ~= 'replaced' then return end
+  for _, field in ipairs(call('HKEYS', run_key(job.run))) do
+    if string.find(field, '^retried:') then clear(job, field) end
+  end
+  if job.overrides and tonumber(job.overrides_at) < last.ended_at then
+    set(job, {overrides = '{}', overrides_at = exact(math.max(now, last.ended_at + 0.001))})
+  end
+end
+
 -- Returns the record, the answer, and whether the lease is new: a call that is repeated must begin no second attempt.
 local function take(phase)
   local job, answer = admit()
@@ -129,6 +142,7 @@ local function take(phase)
     retire_message(job, blob(1))
     return job, 'dismissed'
   end
+  if answer == 'go' and job.attempts > 0 and job.scope ~= args.job.scope then drop_what_was_replaced(job) end
   if answer == 'go' and job.token ~= args.token and misses_overrides(job) then return job, 'changed' end
   if answer == 'go' and args.admitting and job.token ~= args.token then
     local refusal = admit_to_host(job)
