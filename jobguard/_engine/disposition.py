@@ -46,8 +46,8 @@ def _grown(options: Options, is_placed: bool) -> dict[str, int]:
     if need and need < most:
         grown["needs_memory"] = min(2 * need, most)
     name, before = ("max_memory", limit) if limit else ("needs_memory", need)
-    if options.soft_max_memory and before and name in grown:
-        grown["soft_max_memory"] = options.soft_max_memory * grown[name] // before
+    if (soft := options.soft_max_memory) and before and name in grown:
+        grown["soft_max_memory"] = min(soft * grown[name] // before, max(most, soft))
     return grown
 
 

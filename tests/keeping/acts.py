@@ -32,7 +32,8 @@ def count_on(*endings):
 def replace_with_declared(*endings):
     if count_on(*endings) == len(endings) + 1:
         task = sys.modules["celery"].current_task
-        task.replace(task.app.tasks["declared"].si("call", "tests.keeping.acts:count_on", *["segfault"] * 3))
+        replacement = task.app.tasks["declared"].si("call", "tests.keeping.acts:count_on", *["segfault"] * 3)
+        task.replace(replacement.set(queue="later"))
 
 
 def ask_queue_for_retry():

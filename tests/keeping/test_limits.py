@@ -215,12 +215,16 @@ def test_a_celery_task_that_takes_anothers_place_has_its_own_limits_and_retries(
     rig = celery_rig
     job_id = submit(rig, "replace_with_declared", "segfault", retry_on={"crashed": 1})
     rig.client.set_limits(job_id, max_memory="200MiB")
-
     rig.start_worker()
+    rig.reached(job_id, lambda record: record.attempts and record.attempts[-1].reason == "replaced")
+
+    rig.client.set_limits(job_id, max_runtime=3600)
+    rig.start_worker("-Q", "later")
 
     attempts = rig.wait(job_id).attempts
     assert [attempt.state for attempt in attempts] == ["crashed", "succeeded", "crashed", "succeeded"]
     assert [attempt.evidence.memory_limit >> 20 for attempt in attempts] == [200, 200, 100, 100]
+    assert [attempt.evidence.runtime_limit for attempt in attempts] == [None, None, 3600, 3600]
 
 
 @pytest.mark.parametrize("is_recorded", [False, True])

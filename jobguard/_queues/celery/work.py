@@ -186,18 +186,19 @@ class FunctionWork(TaskWork):
         self.enter(task, task.request, store)
         self.call, self._store = call, store
         self._retry_signature: Keywords | None = None
-        self._spawned_as: tuple[Origin, Keywords] | None = None
+        self._spawned_as: tuple[Origin, str | None, bytes] | None = None
 
     def __getstate__(self) -> Keywords:
-        spawned_as = Origin.of([self.task]), internals.request_fields(self.request)
+        fields = pickle.dumps(internals.request_fields(self.request))  # an argument's class may need the app loaded
+        spawned_as = Origin.of([self.task]), self.request.hostname, fields
         return {**vars(self), "task": None, "request": None, "call": None, "here": None, "_spawned_as": spawned_as}
 
     def prepare(self, *, spawned: bool) -> None:
         if self._spawned_as:
-            origin, fields = self._spawned_as
-            app = origin.load(fields.get("hostname"))
+            origin, hostname, fields = self._spawned_as
+            app = origin.load(hostname)
             internals.send_process_init(None)
-            self.enter(app.tasks[origin.task_name], Context(fields), self._store)
+            self.enter(app.tasks[origin.task_name], Context(pickle.loads(fields)), self._store)
             internals.make_current(self.task, self.request)
             self.call = lambda: self.task(*self.request.args, **self.request.kwargs)
         super().prepare(spawned=spawned)

@@ -165,6 +165,11 @@ local function retire_message(job, message)
   call('DEL', key)
 end
 
+-- The time tells a worker which overrides are the later, so it must rise even if the clock is set back.
+local function set_overrides(job, options)
+  set(job, {overrides = cjson.encode(options), overrides_at = exact(math.max(now, (job.overrides_at or 0) + 0.001))})
+end
+
 -- Give the job options that beat all others from now on, and note who did. "none" lifts one, since cjson has no nil.
 local function override(job, change)
   local options, changes = cjson.decode(job.overrides or '{}'), cjson.decode(call('HGET', run_key(job.run), 'changes') or '[]')
@@ -173,9 +178,7 @@ local function override(job, change)
   changes[#changes + 1] = change
   if #changes > KEPT_CHANGES then table.remove(changes, 1) end
   set(job, {changes = cjson.encode(changes)})
-  if next(options) then  -- the time tells a worker which is the later, so it must rise even if the clock is set back
-    set(job, {overrides = cjson.encode(options), overrides_at = exact(math.max(now, (job.overrides_at or 0) + 0.001))})
-  end
+  if next(options) then set_overrides(job, options) end
 end
 
 -- The policy may be older than a change of limits, which growing must not undo.

@@ -110,15 +110,20 @@ local function note_holder(job)
 end
 
 -- A Celery task has replaced itself with another. That has options of its own, and limits that suited the first could
--- kill it. Once the overrides have changed since, they are meant for it.
+-- kill it. Changes that a user has made since the first ended are meant for it.
 local function drop_what_was_replaced(job)
   local last = cjson.decode(call('HGET', run_key(job.run), 'attempt:' .. job.attempts) or '{}')
-  if last.reason ~= 'replaced' then return end
+  if not last.ended_at then return end
   for _, field in ipairs(call('HKEYS', run_key(job.run))) do
     if string.find(field, '^retried:') then clear(job, field) end
   end
-  if job.overrides and tonumber(job.overrides_at) < last.ended_at then
-    set(job, {overrides = '{}', overrides_at = exact(math.max(now, last.ended_at + 0.001))})
+  local meant = {}
+  for _, change in ipairs(cjson.decode(call('HGET', run_key(job.run), 'changes') or '[]')) do
+    local is_since = change.kind ~= 'grow' and change.at >= last.ended_at
+    for name, value in pairs(is_since and change.options or {}) do meant[name] = value end
+  end
+  for name in pairs(cjson.decode(job.overrides or '{}')) do
+    if meant[name] == nil then return set_overrides(job, meant) end
   end
 end
 
@@ -142,7 +147,7 @@ local function take(phase)
     retire_message(job, blob(1))
     return job, 'dismissed'
   end
-  if answer == 'go' and job.attempts > 0 and job.scope ~= args.job.scope then drop_what_was_replaced(job) end
+  if answer == 'go' and args.follows and job.scope ~= args.job.scope then drop_what_was_replaced(job) end
   if answer == 'go' and job.token ~= args.token and misses_overrides(job) then return job, 'changed' end
   if answer == 'go' and args.admitting and job.token ~= args.token then
     local refusal = admit_to_host(job)
