@@ -15,7 +15,6 @@ from jobguard._model.errors import StopRequested
 from jobguard._model.records import Stop, attempt_from
 
 _current: Page | None = shared_page.attach(os.environ.get(shared_page.VARIABLE, ""))
-_promised: Page | None = None  # the same page, once `should_stop` has marked it
 
 if _current is not None:  # this is a program that a job has started
     atexit.register(points.flush, _current)
@@ -27,13 +26,10 @@ def should_stop() -> bool:
     Calling this is a promise: when the job is told to stop it gets no signal, and has its `grace` to
     save its work and return.
     """
-    global _promised
-    page = _promised
+    page = _current
     if page is None:
-        if (page := _current) is None:
-            return False
-        page[COOPERATIVE] = 1
-        _promised = page
+        return False
+    page[COOPERATIVE] = 1  # each time, since a helper of a kept process goes from job to job unawares
     return page[STOP] != 0
 
 
@@ -116,8 +112,8 @@ def is_inside(job_id: str) -> bool:
 
 def enter(page: Page | None) -> Page | None:
     """Make this process part of the job that owns `page`. Returns the page that it had before."""
-    global _current, _promised
-    before, _current, _promised = _current, page, None
+    global _current
+    before, _current = _current, page
     return before
 
 

@@ -28,6 +28,7 @@ Point = tuple[str, float, float]
 _extremes: dict[str, list[float]] = {}
 _reports = _due_after = 0
 _due_at = 0.0
+_of_attempt = b""
 
 
 def note(page: Page, step: Any, info: Mapping[str, Any], encoded: bytes) -> None:
@@ -38,6 +39,7 @@ def note(page: Page, step: Any, info: Mapping[str, Any], encoded: bytes) -> None
         step, info = report["step"], report["info"]
     if type(step) not in (int, float) or not -_VAST < step < _VAST:
         return
+    _keep_to_attempt(page)
     for name, value in info.items():
         if (type(value) is float or type(value) is int) and -_VAST < value < _VAST:
             if (seen := _extremes.get(name)) is None:
@@ -51,8 +53,17 @@ def note(page: Page, step: Any, info: Mapping[str, Any], encoded: bytes) -> None
         flush(page)
 
 
+def _keep_to_attempt(page: Page) -> None:
+    """A helper of a kept process isn't told as a job ends, and may still hold some of that one's numbers."""
+    global _of_attempt
+    if (attempt := shared_page.checksum(page, shared_page.ATTEMPT)) != _of_attempt:
+        _of_attempt = attempt
+        _extremes.clear()
+
+
 def flush(page: Page) -> None:
     global _extremes, _due_after, _due_at
+    _keep_to_attempt(page)
     extremes, _extremes = _extremes, {}
     _due_after, _due_at = _reports + _reports // _STRETCHES, time.monotonic() + _LONGEST_STRETCH
     if extremes:

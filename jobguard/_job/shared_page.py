@@ -88,6 +88,11 @@ def read(page: mmap.mmap, slot: Slot) -> bytes | None:
     return data if data and zlib.crc32(data) == checksum else None
 
 
+def checksum(page: mmap.mmap, slot: Slot) -> bytes:
+    """It changes with the slot's value, and is quicker to read."""
+    return page[slot.offset : slot.offset + _HEADER.size]
+
+
 def read_whole(page: mmap.mmap, slot: Slot) -> bytes | None:
     """For a slot that the guardian writes: None only if it is empty."""
     for _ in range(1000):

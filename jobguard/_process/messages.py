@@ -222,3 +222,4 @@ class Finished:
 
     busy_thread: str | None
     """One that the job has left at work, in words."""
+    had_gpu_fault: bool

@@ -23,6 +23,9 @@ def query(then):
     note_backend("job")
     if then == "close":
         connection.close()
+    elif then == "lose":
+        connection.connection.close()
+        backend_pid()
     elif then == "crash":
         with transaction.atomic():
             backend_pid()

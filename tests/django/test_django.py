@@ -83,6 +83,15 @@ def test_an_rq_job_neither_uses_nor_breaks_the_workers_connection(project, kind)
     assert_connections_are_apart(rig, submit)
 
 
+def test_a_connection_that_one_rq_job_has_lost_fails_no_later_job_of_its_process(project):
+    rig, meta = project("rq"), {"jobguard_options": {"max_jobs_per_process": None}}
+    rig.run([sys.executable, "-m", "django", "rqworker", "--worker-class", "jobguard.rq.GuardedWorker"])
+
+    sent = [rig.queue.enqueue("tests.apps.django_rq_jobs.query", then, meta=meta) for then in ("lose", "return")]
+
+    assert [rig.wait(job.id).state for job in sent] == ["failed", "succeeded"]
+
+
 @pytest.mark.parametrize("guard", ["stock", "base", "task_cls"])
 def test_delay_on_commit_sends_at_the_commit_and_never_after_a_rollback(project, guard):
     rig = project("celery", guard)

@@ -68,8 +68,9 @@ def test_what_a_job_has_loaded_stays_loaded_after_a_return_or_an_exception(rig):
         ("failed", [jobs.call_exit, 0], {}),
         ("failed", [acts.fail_on_the_device], {}),
         ("failed", [acts.fail_on_the_device, "cudaErrorIllegalAddress: an illegal memory access"], {}),
+        ("failed", [acts.fail_while_handling_a_device_error], {}),
     ],
-    ids=["cancel", "timeout", "oom", "crash", "sys.exit", "CUDA error", "CuPy error"],
+    ids=["cancel", "timeout", "oom", "crash", "sys.exit", "CUDA error", "CuPy error", "wrapped CUDA error"],
 )
 def test_any_other_ending_discards_the_process(rig, state, call, limits):
     kept = next_pid(rig, **KEPT, **limits)
@@ -174,6 +175,50 @@ def test_a_job_is_not_taken_to_listen_for_a_stop_because_the_one_before_did(rig)
 
     assert rig.noted(f"{deaf}-interrupted") == "StopRequested"
     assert rig.pid(deaf) == rig.pid(listened)
+
+
+def test_a_helper_of_the_start_up_listens_and_reports_for_each_job_in_turn(own_worker):
+    rig, options = own_worker("solo", TEST_AT_INIT="listening_helper"), {**KEPT, "grace": "10m"}
+    first = rig.succeed(resources.use, "listening_helper", **options).id
+    second = rig.start_ready(resources.use_and_hold, "listening_helper", **options)
+
+    rig.client.cancel(second)
+    rig.reached(second, lambda record: record.state != "running")
+    hold_for(1, lambda: rig.client.get(second).state == "stopping")
+    rig.release(second)
+
+    assert (rig.wait(second).state, rig.lines(f"{second}-saved")) == ("killed-by-user", [True])
+    assert rig.pid(second) == rig.pid(first)
+    assert list(rig.client.history(second)) == [second]
+
+
+def test_a_job_that_fails_with_a_helper_of_the_start_up_gone_loses_its_process(own_worker):
+    rig = own_worker("prefork", "-c", 2, TEST_AT_INIT="child_process")
+
+    failed = rig.finish(resources.kill_helpers_and_fail, **KEPT)
+
+    assert failed.state == "failed"
+    assert not is_alive(rig.pid(failed.id))
+
+
+@pytest.mark.parametrize("where", ["rq"])
+def test_the_signal_handlers_of_an_rq_jobs_module_hold_for_every_job(rig):
+    (rig.folder / "alarmed.py").write_text(
+        "import os, signal\n"
+        "signal.signal(signal.SIGALRM, lambda *_: None)\n"
+        "def run(): signal.raise_signal(signal.SIGALRM); return os.getpid()"
+    )
+
+    first, second = (rig.result(rig.queue.enqueue("alarmed.run", meta={"jobguard_options": KEPT}).id) for _ in "12")
+
+    assert first == second
+
+
+@ON_EACH_QUEUE
+def test_a_job_does_not_start_in_the_scratch_folder_of_the_one_before(rig):
+    first, second = (rig.answer(acts.move_to_scratch, **KEPT) for _ in range(2))
+
+    assert first == second
 
 
 @ON_EACH_QUEUE

@@ -38,6 +38,18 @@ def is_gpu_fault(text: str | None) -> bool:
     return bool(text and _GPU_HAS_FAILED.search(text))
 
 
+def follows_gpu_fault(error: BaseException | None) -> bool:
+    """Whether it is one, or was raised while handling one, as a retry is. That is no verdict, but a reason for care."""
+    for _ in range(10):
+        if error is None:
+            break
+        with contextlib.suppress(Exception):  # an exception's own __str__ may raise
+            if is_gpu_fault(f"{type(error).__name__}: {error}"):
+                return True
+        error = error.__context__ if error.__cause__ is None else error.__cause__
+    return False
+
+
 def free_space(path: str) -> int | None:
     try:
         stat = os.statvfs(path)

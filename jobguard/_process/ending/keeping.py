@@ -7,8 +7,7 @@ from collections.abc import Callable
 
 from jobguard._model.states import State
 from jobguard._process import inspection
-from jobguard._process.ending.faults import is_gpu_fault
-from jobguard._process.messages import Report
+from jobguard._process.messages import Finished, Report
 from jobguard._process.plan import Limits
 from jobguard._process.starting.job_process import JobProcess
 
@@ -16,13 +15,16 @@ _NEAR_THE_LIMIT = 0.8
 
 
 def is_fit_to_keep(
-    process: JobProcess, ended: Report, limits: Limits, busy_thread: str | None, warn: Callable[[str], None]
+    process: JobProcess, ended: Report, limits: Limits, finished: Finished, warn: Callable[[str], None]
 ) -> bool:
     """Only for a job that nothing has interrupted, since one that was may have left a request half made."""
     if not ended.own or ended.ending.state not in (State.SUCCEEDED, State.FAILED):
         return False
     # After a failed assertion or a bad access on the device, every CUDA call of that process fails.
-    if is_gpu_fault(ended.error):
+    if finished.had_gpu_fault:
+        return False
+    # A helper may be meant to end. But if the job has failed too, every later one might for want of it.
+    if ended.ending.state == State.FAILED and process.has_lost_a_helper():
         return False
     if not 0 < process.jobs < (limits.max_jobs_per_process or math.inf):
         return False
@@ -30,7 +32,7 @@ def is_fit_to_keep(
     if process.end_job() > limit * _NEAR_THE_LIMIT or process.piled_up > limit * (1 - _NEAR_THE_LIMIT):
         return False
     # They have to end with the job, and a process that had lost its helpers would fail the next one.
-    if left := busy_thread or next(map(inspection.describe, process.left_running()), None):
+    if left := finished.busy_thread or next(map(inspection.describe, process.left_running()), None):
         warn(f"The job's process was not kept, because the job left {left} running. End it before the job returns.")
         return False
     return process.output.flush(1)

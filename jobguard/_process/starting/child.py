@@ -156,8 +156,12 @@ def _serve(launch: Launch, channel: Channel, *, spawned: bool) -> NoReturn:
     elif role:
         was_light = _anonymous_memory() - size_at_birth < _LIGHT_START_UP and not runtimes.cuda_is_initialised()
         channel.send(Started(was_light))
-        while (take := _await_job(channel)) and _run_order(process, take, fault):
-            pass
+        home = _working_folder()
+        while take := _await_job(channel):
+            if home and not _working_folder() and os.path.isdir(home):  # the last job moved to its scratch folder, say
+                os.chdir(home)
+            if not _run_order(process, take, fault):
+                break
     exiting.exit_process(role, page, process.lasting_threads)
 
 
@@ -173,6 +177,14 @@ def _run_order(process: running.Process, take: Take, fault: Exception | None) ->
     job = RunningJob(process, work, take)
     job.fail_to_start(fault) if fault else work.perform(job)
     return job.finish()
+
+
+def _working_folder() -> str | None:
+    """None if it has been removed."""
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None
 
 
 def _anonymous_memory() -> int:

@@ -108,6 +108,10 @@ class JobProcess:
         others = [pid for pid in self.tree.pids() if pid not in self._lasting and pid != self.tree.root]
         return [pid for pid in others if trees.is_alive(pid) and not trees.is_tracker(pid)]
 
+    def has_lost_a_helper(self) -> bool:
+        """One of the start-up's, such as a model server."""
+        return not all(map(trees.is_alive, self._lasting))
+
     def kill_branches(self, pids: list[int]) -> None:
         """Those of these that are still the job's, with their descendants."""
         for pid in set(pids) & set(self.tree.pids()):

@@ -20,7 +20,7 @@ from jobguard._model.dispositions import Disposition, Interpretation
 from jobguard._model.errors import ConfigError, StopRequested
 from jobguard._process import linux
 from jobguard._process.channel import Channel
-from jobguard._process.ending import commands, exiting, outcome
+from jobguard._process.ending import commands, exiting, faults, outcome
 from jobguard._process.ending.outcome import Result
 from jobguard._process.messages import Answer, Begin, Declared, Done, Finished, Proceed, Stay, Take
 from jobguard._process.plan import Role, Work, needs_answer
@@ -97,7 +97,7 @@ class RunningJob:
         self._process, self._page, self._channel = process, process.page, process.channel
         self._work, self._limits, self._respawn = work, take.limits, respawn
         self._pid, self._guardian = os.getpid(), os.getppid()
-        self._interrupted = False
+        self._interrupted = self._had_gpu_fault = False
         self.has_reported = False
         self.stack: str | None = None
         """The stack in the job's record, once it has reported."""
@@ -211,6 +211,7 @@ class RunningJob:
     def report(self, result: Result) -> Disposition:
         """Have the ending decided, and return what this process is to tell the queue."""
         self._page[shared_page.DONE], self.has_reported = 1, True
+        self._had_gpu_fault = faults.follows_gpu_fault(result.error)
         summary = outcome.summarise(self._work, result)
         outcome.write_interpretation(self.wiring.outcome, self._work.interpret(result.value, result.error))
         outcome.write_summary(self._page, summary)
@@ -260,7 +261,7 @@ class RunningJob:
         if self._limits.max_jobs_per_process == 1 or not self.has_reported:
             return False
         forking.flush_streams()
-        self._channel.send(Finished(exiting.busy_thread(self._process.lasting_threads)))
+        self._channel.send(Finished(exiting.busy_thread(self._process.lasting_threads), self._had_gpu_fault))
         return isinstance(hear(self._channel), Stay)
 
 

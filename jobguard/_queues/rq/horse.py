@@ -5,8 +5,10 @@ from __future__ import annotations
 import logging
 import math
 import pickle
+import signal
 import time
 from dataclasses import dataclass
+from typing import Any
 
 from redis import Redis, RedisError
 from rq import Queue
@@ -15,6 +17,7 @@ from rq.logutils import setup_loghandlers
 
 from jobguard._engine.closing import ClosingInJob, Decision, Grant
 from jobguard._model.dispositions import Interpretation, Tell
+from jobguard._model.options import Layer
 from jobguard._model.text import one_line
 from jobguard._process.ending.outcome import Result, not_started
 from jobguard._process.plan import Role
@@ -34,6 +37,8 @@ _LONGEST_IDLE = 30.0
 
 _worker: AnyWorker = None
 _used_at = math.inf
+_handlers_after_import: dict[int, Any] = {}
+"""Empty until this process has had a job."""
 
 
 @dataclass
@@ -132,6 +137,8 @@ class HorseWork(JobWork):
     def perform(self, job: RunningJob) -> None:
         worker = self.worker = _worker
         _note_use()
+        if _handlers_after_import:
+            django_apps.close_old_connections()
         self.job, self.store = self.parcel.job(worker.connection), connections.store_of(worker.connection)
         queue = _queue(worker, self.parcel.queue_name)
         execution = internals.resume_execution(worker, self.job, self.parcel.execution)
@@ -149,6 +156,18 @@ class HorseWork(JobWork):
         if not job.has_reported:  # a `perform_job` of the application's own has passed the job over
             completion.refuse(self.refusal or RuntimeError("the worker's perform_job did not call the job"))
         internals.end_execution(worker)
+
+    def prepare(self, *, spawned: bool) -> Layer | None:
+        """A stock horse imports the job's module for each job, so any signal handlers that it sets hold for each."""
+        declared = super().prepare(spawned=spawned)
+        if not _handlers_after_import:
+            self.job.func  # noqa: B018
+            _handlers_after_import.update({one: signal.getsignal(one) for one in (signal.SIGTERM, signal.SIGALRM)})
+            return declared
+        for signum, handler in _handlers_after_import.items():
+            if handler is not None:  # which stands for one that native code has set
+                signal.signal(signum, handler)
+        return declared
 
     def interpret(self, value: object, error: BaseException | None) -> Interpretation:
         if error is not None and error is self.refusal:

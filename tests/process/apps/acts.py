@@ -255,6 +255,19 @@ def fail_on_the_device(text="CUDA error: device-side assert triggered"):
     raise RuntimeError(text)
 
 
+def fail_while_handling_a_device_error():
+    try:
+        fail_on_the_device()
+    finally:
+        jobs.fail()
+
+
+def move_to_scratch():
+    folder = os.getcwd()
+    os.chdir(jobguard.current_attempt().scratch)
+    return folder
+
+
 def leave_a_child(then_hold, mebibytes=0):
     """The child takes its memory once the job's id is released."""
     code = f"from tests.process.apps import acts; acts.wait_for({job_id!r}); acts.take({mebibytes}); acts.hang()"

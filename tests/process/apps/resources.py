@@ -21,6 +21,7 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
 
+import psutil
 import redis
 from celery import current_app, signals
 
@@ -123,6 +124,32 @@ def database():
 def child_process():
     child = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
     return lambda: child.stdin.write(b"?") == 1 and child.stdout.read(1) == b"?" and child.poll() is None
+
+
+def listening_helper():
+    """At each use it asks whether to stop, and reports numbers faster than they are passed on."""
+    code = """
+import jobguard, sys
+for name in sys.stdin:
+    for step in range(2000):
+        jobguard.progress(step, **{name.strip(): step})
+    print(jobguard.should_stop(), flush=True)
+"""
+    child = subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+    return lambda: bool(child.stdin.write(f"{acts.job_id}\n".encode()) and child.stdout.readline())
+
+
+def use_and_hold(kind):
+    use(kind)
+    acts.hold()
+    jobs.note(f"{acts.job_id}-saved", True)
+
+
+def kill_helpers_and_fail():
+    for child in psutil.Process().children():
+        child.kill()
+        child.wait()
+    jobs.fail()
 
 
 def scratch_folder():
