@@ -78,12 +78,15 @@ def cancel_all(store: Store, selection: Selection, request: Cancel, *, only: Con
             count += store.cancel_by_name(by_name, selection.tag or "", request)
             jobs = {job_id: known for job_id, known in jobs.items() if known is not Known.BY_NAME}
         for one in _cancel(store, jobs, request):
-            count += one.was_cancelled_in(batch) if one.state.terminal else one.cancel_requested
+            to_be = one.as_decided().state  # perhaps only its hooks are still running
+            is_too_late = to_be.terminal and to_be != State.KILLED_BY_USER
+            count += one.was_cancelled_in(batch) if one.state.terminal else one.cancel_requested and not is_too_late
     return count
 
 
 def cancel_group(store: Store, group_id: str, request: Cancel) -> list[Stored]:
     request = replace(request, batch=new_token(), group_id=group_id)
+    store.keep_group_cancel(group_id, request)
     batches = _in_batches(lambda: dict.fromkeys(store.members_of(group_id), Known.TO_STORE))
     return [stored for jobs in batches for stored in _cancel(store, jobs, request)]
 

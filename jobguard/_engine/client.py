@@ -85,6 +85,8 @@ class Client:
                 return cancelled.record
         cancelled = self._store.cancel(Job(job_id), request)
         assert cancelled is not None
+        if not cancelled.name:  # the id may be that of a group whose members have no record yet
+            bulk_cancel.cancel_group(self._store, job_id, request)
         return cancelled.record
 
     def cancel_all(

@@ -187,13 +187,26 @@ class Store:
         return self._stored("read", run=run)
 
     def enqueued(
-        self, job: Job, key: str, *, fresh: bool = False, expires_in: float | None = None, sender: str | None = None
+        self,
+        job: Job,
+        key: str,
+        *,
+        fresh: bool = False,
+        expires_in: float | None = None,
+        sender: str | None = None,
+        by_task: bool = False,
     ) -> None:
         """Note a job that was sent. `fresh` vouches that it is no duplicate, whatever its key.
 
-        `sender` is the run whose ending has led to it, as that of a chain's step leads to the next.
+        `sender` is the run whose ending has led to it, as that of a chain's step leads to the next. `by_task` says that
+        any task has sent it, guarded or not.
         """
-        self.call("enqueued", job=job, run=new_token(), delivery=key, fresh=fresh, expires_in=expires_in, sender=sender)
+        about = {"fresh": fresh, "expires_in": expires_in, "sender": sender, "by_task": by_task}
+        self.call("enqueued", job=job, run=new_token(), delivery=key, **about)
+
+    def keep_group_cancel(self, group_id: str, cancel: Cancel) -> None:
+        """For the members that have no record yet."""
+        self.call("keep_group_cancel", group_id=group_id, cancel=cancel)
 
     def sent_by_name(self, job: Job) -> None:
         """Note the send of a tagged task that may not be guarded, for a bulk cancel to find."""

@@ -5,6 +5,7 @@ import os
 
 import redis
 from celery import Celery, shared_task, signals
+from django.db import transaction
 
 import jobguard
 from jobguard.celery import GuardedTask
@@ -35,6 +36,11 @@ def before(**_):
 @signals.task_postrun.connect
 def after(**_):
     django_jobs.note_backend("worker")
+
+
+def send_tagged():
+    with transaction.atomic(), jobguard.tagged("sweep"):
+        receive.delay_on_commit("tagged")
 
 
 def send():

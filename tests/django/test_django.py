@@ -45,8 +45,8 @@ def start_rq(rig):
     rig.run([sys.executable, "-m", "django", "rqworker", "--worker-class", worker_class]).logged("Listening on")
 
 
-def send_from(rig, module):
-    sender = rig.run([sys.executable, "-c", f"import django; django.setup(); import {module}; {module}.send()"])
+def send_from(rig, module, function="send"):
+    sender = rig.run([sys.executable, "-c", f"import django; django.setup(); import {module}; {module}.{function}()"])
     assert sender.wait() == 0, sender.log
 
 
@@ -103,6 +103,14 @@ def test_delay_on_commit_sends_at_the_commit_and_never_after_a_rollback(project,
     assert [rig.noted("received", count) for count in (1, 2)] == [
         {"word": "committed", "guarded": guard != "stock"}
     ] * 2
+
+
+def test_a_task_that_is_sent_at_the_commit_has_the_tags_of_its_call(project):
+    rig = project("celery")
+
+    send_from(rig, "tests.apps.django_celery", "send_tagged")
+
+    assert [record.tags for record in rig.client.list_jobs()] == [("sweep",)]
 
 
 def test_django_rq_still_enqueues_at_the_commit(project):

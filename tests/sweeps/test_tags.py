@@ -289,6 +289,51 @@ def test_the_id_of_a_group_of_chains_cancels_their_first_steps(celery_rig):
     assert rig.lines("ran") == []
 
 
+def test_a_group_that_a_chain_has_yet_to_send_is_cancelled_until_a_user_sends_it_again(celery_rig):
+    rig = celery_rig
+
+    def members(label):
+        return celery.group([rig.signature(jobs.count, label) for _ in range(2)], app=rig.app).set(task_id="sweep")
+
+    cancelled = (rig.signature(jobs.echo, task="plain") | members("cancelled")).apply_async()
+    rig.client.cancel(cancelled.id)
+    rig.start_worker()
+
+    assert [rig.settled(member.id) for member in cancelled.results] == ["stopped"] * 2
+    assert [rig.result(member.id) for member in members("again").apply_async().results] == ["again"] * 2
+    assert (cancelled.id, rig.lines("ran")) == ("sweep", ["again"] * 2)
+
+
+def test_a_group_that_was_sent_by_name_is_cancelled_whole(celery_rig):
+    rig = celery_rig
+    program = f"""
+import celery
+app = celery.Celery(broker={rig.server.url!r})
+members = [app.signature("guarded", ["cooperate"], task_id=f"member-{{n}}", queue={rig.queue!r}) for n in range(8)]
+celery.group(members, app=app).apply_async(task_id="sweep")
+"""
+    assert rig.run([sys.executable, "-c", program]).wait() == 0
+    rig.start_worker()
+    rig.noted("started")
+
+    rig.client.cancel("sweep")
+
+    assert [rig.settled(f"member-{number}") for number in range(8)] == ["stopped"] * 8
+    assert len(rig.lines("started")) == 1
+
+
+def test_a_member_of_a_cancelled_group_that_is_resumed_has_its_chain_follow(celery_rig):
+    rig = celery_rig
+    chains = [rig.signature(jobs.echo).set(task_id=name) | rig.signature(jobs.count, name) for name in "ab"]
+    group = celery.group(chains, app=rig.app).apply_async()
+    rig.client.cancel(group.id)
+
+    rig.client.resume("a")
+    rig.start_worker()
+
+    assert rig.noted("ran") == "a"
+
+
 def test_a_group_keeps_a_member_that_is_resumed_and_loses_one_whose_id_is_used_again(celery_rig):
     rig, names = celery_rig, ("resumed", "reused")
     members = [rig.signature(jobs.cooperate).set(task_id=name) for name in names]

@@ -52,6 +52,8 @@ def job_of(app: App, task_name: str, fields: Headers, queue: str | None, headers
     queue = routes.without_delay(queue)  # a caller that knows no better gives the routing key
     scope, realm = scope_of(task_name), realms_of(app)[0]
     job = Job(str(fields["id"]), task_name, queue, scope, realm, group_id and str(group_id), tags_in(headers) or None)
+    if group_id and KEY not in headers:
+        job = replace(job, is_unannounced=True)
     return replace(job, sent=str(headers[SENT])) if SENT in headers else job
 
 

@@ -166,7 +166,13 @@ class GuardedTask(GuardedTaskMixin, Task):  # type: ignore[misc]
 
 
 def _on_commit(send: Callable[[], object]) -> None:
-    importlib.import_module("django.db.transaction").on_commit(send)
+    tags = tagging.inherited()  # the commit may come after the `tagged` block has ended
+
+    def send_tagged() -> None:
+        with tagging.tagged(*tags):
+            send()
+
+    importlib.import_module("django.db.transaction").on_commit(send_tagged)
 
 
 Celery.task = task_options.checking_at_declaration(Celery.task, GuardedTaskMixin)

@@ -68,11 +68,12 @@ def among(store: Store, selection: Selection, job_ids: list[str]) -> set[str]:
 
 
 def every(store: Store, selection: Selection) -> list[str]:
-    """The ids of them all, oldest first, with those that a worker has just taken."""
+    """The ids of them all, oldest first. Those that a worker has taken are running, though they have no record."""
     found: list[str] = []
     for client in connections.holding_jobs(store):
         with outages.reaching(client):
-            job_ids = _waiting_ids(client, selection.queue, None) + _started_ids(client, selection.queue)
+            job_ids = _waiting_ids(client, selection.queue, None)
+            job_ids += _started_ids(client, selection.queue) if selection.among([State.RUNNING]) else []
             job_ids = _sifted(client, list(dict.fromkeys(job_ids)), selection, math.inf, (*WAITING, "started"))
             found += (glance.id for glance in _matches(store, client, job_ids[::-1], selection, _AT_ONCE))
     return found

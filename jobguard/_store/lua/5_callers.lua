@@ -39,6 +39,18 @@ local function cancel_left()
   return cancel and cjson.decode(cancel) or nil
 end
 
+local function group_cancel_key(group_id) return PREFIX .. 'group-cancel:' .. group_id end
+
+function ops.keep_group_cancel()
+  args.cancel.at = now
+  return call('SET', group_cancel_key(args.group_id), cjson.encode(args.cancel), 'EX', args.ttl)
+end
+
+local function cancel_of_group()
+  local cancel = args.job.group_id and call('GET', group_cancel_key(args.job.group_id))
+  return cancel and cjson.decode(cancel) or nil
+end
+
 function ops.enqueued()
   local job = find(args.job.id)
   -- The queue shows the last run as ended already, though its hooks still run. This one's record opens as that ends.
@@ -47,6 +59,11 @@ function ops.enqueued()
     return set(job, {resent = job.resent or ARGV[2]})
   end
   args.cancel, args.spared = after_bulk_cancel()
+  if args.by_task or args.sender or args.job.is_unannounced then
+    args.cancel = args.cancel or cancel_of_group()
+  elseif args.job.group_id then  -- a user is sending the group anew
+    call('DEL', group_cancel_key(args.job.group_id))
+  end
   if job and LIVE[job.state] then
     if args.spared then set(job, {spared = args.spared}) end
     if args.job.group_id then describe(job, {job = {group_id = args.job.group_id}}) end

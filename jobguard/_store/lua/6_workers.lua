@@ -29,6 +29,7 @@ end
 
 local function open_for_message(earlier)
   local job, cancel = open(earlier, 'queued', 'Waiting for a worker.'), cancel_left()
+  cancel = cancel or not earlier and args.job.is_unannounced and cancel_of_group()
   if not cancel then return job, 'go' end
   set(job, {cancel = cjson.encode(cancel)})
   conclude(job, 'killed-by-user', cancel.via, cancel.text .. ' The job never started.')
