@@ -31,7 +31,14 @@ def tagged(*tags: str) -> Iterator[None]:
     for queue in ("celery", "rq"):  # a program that sends jobs by name has had no reason to import the adapter
         if sys.modules.get(queue):
             importlib.import_module(f"jobguard.{queue}")
-    before = _in_block.set((*_in_block.get(), *own))
+    with carrying(own):
+        yield
+
+
+@contextlib.contextmanager
+def carrying(tags: Tags) -> Iterator[None]:
+    """The same for an adapter, with tags that have been checked."""
+    before = _in_block.set((*_in_block.get(), *tags))
     try:
         yield
     finally:

@@ -194,14 +194,14 @@ class Store:
         fresh: bool = False,
         expires_in: float | None = None,
         sender: str | None = None,
-        by_task: bool = False,
+        parent: str | None = None,
     ) -> None:
         """Note a job that was sent. `fresh` vouches that it is no duplicate, whatever its key.
 
-        `sender` is the run whose ending has led to it, as that of a chain's step leads to the next. `by_task` says that
-        any task has sent it, guarded or not.
+        `sender` is the run whose ending has led to it, as that of a chain's step leads to the next. `parent` is the id
+        of the task that has sent it, guarded or not.
         """
-        about = {"fresh": fresh, "expires_in": expires_in, "sender": sender, "by_task": by_task}
+        about = {"fresh": fresh, "expires_in": expires_in, "sender": sender, "parent": parent}
         self.call("enqueued", job=job, run=new_token(), delivery=key, **about)
 
     def keep_group_cancel(self, group_id: str, cancel: Cancel) -> None:

@@ -289,7 +289,7 @@ def test_the_id_of_a_group_of_chains_cancels_their_first_steps(celery_rig):
     assert rig.lines("ran") == []
 
 
-def test_a_group_that_a_chain_has_yet_to_send_is_cancelled_until_a_user_sends_it_again(celery_rig):
+def test_a_group_that_a_chain_has_yet_to_send_is_cancelled_that_once(celery_rig):
     rig = celery_rig
 
     def members(label):
@@ -300,7 +300,8 @@ def test_a_group_that_a_chain_has_yet_to_send_is_cancelled_until_a_user_sends_it
     rig.start_worker()
 
     assert [rig.settled(member.id) for member in cancelled.results] == ["stopped"] * 2
-    assert [rig.result(member.id) for member in members("again").apply_async().results] == ["again"] * 2
+    again = (rig.signature(jobs.echo, task="plain") | members("again")).apply_async()
+    assert [rig.result(member.id) for member in again.results] == ["again"] * 2
     assert (cancelled.id, rig.lines("ran")) == ("sweep", ["again"] * 2)
 
 

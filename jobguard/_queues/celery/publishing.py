@@ -115,9 +115,8 @@ def _note(
         queue = routes.queue_for(app, exchange, routing_key)
         job = envelope.job_of(app, sender, fields, queue, headers)
         job, after = replace(job, group_id=job.group_id or _group_of_chain(body)), getattr(_after, "attempt", None)
-        lookup.store_of(app).enqueued(
-            job, headers[envelope.KEY], expires_in=expires_in, sender=after and after.run, by_task=bool(current_task)
-        )
+        key, parent = headers[envelope.KEY], fields.get("parent_id") and str(fields["parent_id"])
+        lookup.store_of(app).enqueued(job, key, expires_in=expires_in, sender=after and after.run, parent=parent)
     except JobguardError as error:
         _failed_at[sender] = time.monotonic()
         log.warning("Task %s was sent, but has no record until a worker takes it. %s", mention(fields["id"]), error)

@@ -169,7 +169,7 @@ def _on_commit(send: Callable[[], object]) -> None:
     tags = tagging.inherited()  # the commit may come after the `tagged` block has ended
 
     def send_tagged() -> None:
-        with tagging.tagged(*tags):
+        with tagging.carrying(tags):
             send()
 
     importlib.import_module("django.db.transaction").on_commit(send_tagged)

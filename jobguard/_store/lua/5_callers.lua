@@ -41,14 +41,23 @@ end
 
 local function group_cancel_key(group_id) return PREFIX .. 'group-cancel:' .. group_id end
 
+-- A group's id may be used again, so of the sendings that are still to come a cancel is for the first at most. That is
+-- told from later ones by the task that sends it, whose id goes into `parent`.
 function ops.keep_group_cancel()
+  local key = group_cancel_key(args.group_id)
   args.cancel.at = now
-  return call('SET', group_cancel_key(args.group_id), cjson.encode(args.cancel), 'EX', args.ttl)
+  call('HSET', key, 'cancel', cjson.encode(args.cancel))
+  if call('EXISTS', members_key(args.group_id)) == 1 then call('HSETNX', key, 'parent', '') else call('HDEL', key, 'parent') end
+  return call('EXPIRE', key, args.ttl)
 end
 
+-- Nothing tells when a message that its sender has not announced was sent, so it is taken to be older than the cancel.
 local function cancel_of_group()
-  local cancel = args.job.group_id and call('GET', group_cancel_key(args.job.group_id))
-  return cancel and cjson.decode(cancel) or nil
+  local key = args.job.group_id and group_cancel_key(args.job.group_id)
+  local cancel = key and call('HGET', key, 'cancel')
+  if not cancel then return nil end
+  call('HSETNX', key, 'parent', args.parent or '')
+  return (args.job.is_unannounced or call('HGET', key, 'parent') == args.parent) and cjson.decode(cancel) or nil
 end
 
 function ops.enqueued()
@@ -59,11 +68,7 @@ function ops.enqueued()
     return set(job, {resent = job.resent or ARGV[2]})
   end
   args.cancel, args.spared = after_bulk_cancel()
-  if args.by_task or args.sender or args.job.is_unannounced then
-    args.cancel = args.cancel or cancel_of_group()
-  elseif args.job.group_id then  -- a user is sending the group anew
-    call('DEL', group_cancel_key(args.job.group_id))
-  end
+  args.cancel = args.cancel or cancel_of_group()
   if job and LIVE[job.state] then
     if args.spared then set(job, {spared = args.spared}) end
     if args.job.group_id then describe(job, {job = {group_id = args.job.group_id}}) end

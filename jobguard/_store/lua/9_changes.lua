@@ -69,7 +69,6 @@ function ops.resume()
   local job = open(earlier, 'queued', args.text)
   inherit(job, earlier)
   describe(job, {job = {group_id = earlier.member_of}})
-  if earlier.member_of then call('DEL', group_cancel_key(earlier.member_of)) end  -- or its next step would get that
   override(job, args.change)
   if args.ticket then
     see(job, args.delivery)
