@@ -55,9 +55,10 @@ def test_no_private_name_of_a_library_is_used_outside_internals(path):
 
 @pytest.mark.parametrize("path", [path for path in SOURCES if "internals" in path])
 def test_every_private_name_in_internals_is_in_its_table(path):
-    table = sys.modules["jobguard." + path.removesuffix(".py").replace("/", ".")].RELIED_ON
+    module = sys.modules["jobguard." + path.removesuffix(".py").replace("/", ".")]
+    table = module.RELIED_ON
     listed = {name for relied in table for name in (*relied.names, *str(relied.owner).replace(":", ".").split("."))}
-    assert set(private_uses((PACKAGE / path).read_text())) <= listed
+    assert set(private_uses((PACKAGE / path).read_text())) <= listed | set(getattr(module, "LOOKED_FOR", ()))
 
 
 def test_the_scan_finds_each_way_to_reach_a_private_name():

@@ -184,6 +184,8 @@ class Terms:
     """For `Role.start`, if that is still under way when the job comes."""
     set_up_timeout: float | None = None
     """For the queue's code and the hooks that come before the job's function."""
+    largest_kept: int | None = None
+    """The queue's own limit on the resident size of a process that is to take another job."""
     spawn: bool = False
     """In a slot: the job asks for a new interpreter, even if a fork would do."""
     gpus: str | None = None

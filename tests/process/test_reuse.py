@@ -104,6 +104,14 @@ def test_a_process_that_has_grown_near_its_limit_is_discarded(rig):
     assert half_full == nearly_full != next_pid(rig, **options)
 
 
+def test_celerys_own_limit_on_a_pools_process_holds_for_one_that_is_kept(own_worker):
+    rig = own_worker("prefork", "--max-memory-per-child", 400 << 10)
+
+    small, large = (rig.pid(rig.succeed(acts.take, size, **KEPT).id) for size in (10, 400))
+
+    assert small == large != next_pid(rig, **KEPT)
+
+
 def test_a_job_is_not_charged_for_a_set_up_that_takes_the_place_of_the_last_jobs(rig):
     """As a job's arguments do."""
     options = {**KEPT, "max_memory": "150MiB"}

@@ -6,16 +6,16 @@ import math
 from collections.abc import Callable
 
 from jobguard._model.states import State
-from jobguard._process import inspection
+from jobguard._process import inspection, linux
 from jobguard._process.messages import Finished, Report
-from jobguard._process.plan import Limits
+from jobguard._process.plan import Limits, Terms
 from jobguard._process.starting.job_process import JobProcess
 
 _NEAR_THE_LIMIT = 0.8
 
 
 def is_fit_to_keep(
-    process: JobProcess, ended: Report, limits: Limits, finished: Finished, warn: Callable[[str], None]
+    process: JobProcess, ended: Report, limits: Limits, terms: Terms, finished: Finished, warn: Callable[[str], None]
 ) -> bool:
     """Only for a job that nothing has interrupted, since one that was may have left a request half made."""
     if not ended.own or ended.ending.state not in (State.SUCCEEDED, State.FAILED):
@@ -30,6 +30,8 @@ def is_fit_to_keep(
         return False
     limit = limits.lower_memory_limit or math.inf
     if process.end_job() > limit * _NEAR_THE_LIMIT or process.piled_up > limit * (1 - _NEAR_THE_LIMIT):
+        return False
+    if terms.largest_kept and linux.sizes(process.tree.root, "VmRSS")[0] > terms.largest_kept:
         return False
     # They have to end with the job, and a process that had lost its helpers would fail the next one.
     if left := finished.busy_thread or next(map(inspection.describe, process.left_running()), None):

@@ -306,7 +306,7 @@ class Watch:
             return False
         if not self.ended or self.line.orphaned or self._shutdown_cause():
             return False
-        return keeping.is_fit_to_keep(self.process, self.ended, self.limits, finished, self.evidence.warn)
+        return keeping.is_fit_to_keep(self.process, self.ended, self.limits, self.terms, finished, self.evidence.warn)
 
     def _check_signals(self) -> None:
         pending = signal.sigpending().intersection(STOP_SIGNALS)

@@ -143,7 +143,9 @@ def trace_in_slot(task: Task, call: Call, cutter: Cutter) -> Traced | None:
     try:
         if adapter.begin(attempt) != Admission.GO:
             return internals.traced_failure(Ignore(f"jobguard: the job is {attempt.stored.state}"))
-        terms = replace(adapter.terms(), spawn=spawn, start_up_timeout=cutter.start_up_timeout)
+        terms = replace(
+            adapter.terms(), spawn=spawn, start_up_timeout=cutter.start_up_timeout, largest_kept=cutter.largest_kept
+        )
         served = in_slot.run(attempt, cutter.slots_for(kind), kind, terms, job)
     except Ignore as refusal:
         return internals.traced_failure(refusal)

@@ -19,7 +19,7 @@ from jobguard._engine.settler import Settler
 from jobguard._model.errors import ConfigError
 from jobguard._model.settings import check_environment
 from jobguard._process.plan import ShutdownFlag
-from jobguard._queues.celery import control, cutting, internals, lookup, publishing, taking, task_options
+from jobguard._queues.celery import control, cutting, events, internals, lookup, publishing, taking, task_options
 from jobguard._queues.celery.aliasing import Aliasing
 from jobguard._queues.celery.attempt import SHUTDOWN
 from jobguard._queues.celery.claims import Claims
@@ -52,6 +52,8 @@ class SlotStep(bootsteps.StartStopStep):  # type: ignore[misc]
         SHUTDOWN.reset()
         try:
             internals.check_before_pool(worker)
+            if worker.task_events:  # `-E` leaves the setting alone, and a new interpreter has only that to go by
+                worker.app.conf.worker_send_task_events = True
             check_environment()
             self._cutter = None if lookup.runs_unguarded(worker.app) else cutting.install(worker, SHUTDOWN)
         except ConfigError as error:
@@ -145,6 +147,7 @@ class GuardStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def _receive(self, *arguments: Any) -> None:
         assert self._gate
+        events.follow(self._consumer)
         self._aliasing.hear(arguments[3])
         self._gate.receive(*arguments)
         self._plan_next_turn()
@@ -202,6 +205,7 @@ class GuardStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._on_timer()
 
     def _on_timer(self) -> None:
+        events.follow(self._consumer)
         if self._consumer.hub:
             self._turn()
         else:  # the timer has a thread of its own

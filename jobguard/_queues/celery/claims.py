@@ -36,6 +36,7 @@ from jobguard._store.outages import StoreRejected, through_outage
 from jobguard._store.requests import Admitting, Cancel, Job, Overrides, Policy
 from jobguard._store.room import room_of
 from jobguard._store.store import Store
+from jobguard._store.stored import Stored
 
 log = logging.getLogger("jobguard")
 
@@ -116,24 +117,23 @@ class Claim:
         self._claims.held.pop(self.lease.token, None)
         self._claims.on_change()
 
-    def free_when_ended(self) -> None:
+    def free_when_ended(self, then: Callable[[Stored], None] = lambda stored: None) -> None:
         """For a job whose end the pool may never report, and which may hold its memory for a long while yet."""
         if self._watched:
             return
         self._watched = True
         lease, store = self.lease, self._claims.store
 
-        def is_running() -> bool:
-            stored = store.read_run(lease.run)
-            return stored is not None and stored.token == lease.token
-
         def watch() -> None:
+            stored = None
             try:
-                while through_outage(is_running):
+                while (stored := through_outage(lambda: store.read_run(lease.run))) and stored.token == lease.token:
                     time.sleep(0.25)
             except StoreRejected as error:
                 log.warning("Job %s is taken to have ended, and its slot is free. %s", lease.mention, error)
             self.free()
+            if stored:
+                then(stored)
 
         # Started behind the queued writes, so that it sees an `abandon` that came just before.
         self._claims.in_background(lambda: threads.start(watch, "jobguard-orphan"))

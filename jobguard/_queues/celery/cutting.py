@@ -83,6 +83,8 @@ class Cutter:
         self._worker, self._app, self._pool, self._shutdown = worker, worker.app, pool, shutdown
         self.pid: int | None = None
         self.start_up_timeout = Terms.start_up_timeout
+        kibibytes = worker.max_memory_per_child if pool == Pool.PREFORK else None
+        self.largest_kept = int(kibibytes) << 10 if kibibytes else None
         self._sender: object = worker.hostname
         self._init_uses_gpu = mmap.mmap(-1, 1)  # shared by all of the pool's processes
         self._postponed_init: Callable[[], object] | None = None

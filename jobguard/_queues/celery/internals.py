@@ -74,6 +74,7 @@ REDIS_PY = store_internals.REDIS_PY
 # These are needed before there is a consumer. An owner that is a function is given the worker.
 _BEFORE_POOL = (
     Relied(CELERY, lambda worker: worker, ("pool_cls", "concurrency", "hostname", "signal_consumer_close")),
+    Relied(CELERY, lambda worker: worker, ("task_events", "max_memory_per_child")),
     Relied(CELERY, instances_of("celery.worker.components:Pool"), ("max_concurrency",)),
     Relied(CELERY, "celery._state", ("_task_stack", "_set_task_join_will_block")),
     Relied(CELERY, "celery:Task", ("__trace__", "_backend", "request_stack", "before_start")),
@@ -96,7 +97,7 @@ _BEFORE_POOL = (
 # An owner that is a function is given the worker's `Consumer`, which has not connected yet.
 _WITH_CONSUMER = (
     Relied(CELERY, lambda consumer: consumer, ("on_unknown_task", "connection_errors", "conninfo", "hub")),
-    Relied(CELERY, lambda consumer: consumer, ("on_task_message", "on_close")),
+    Relied(CELERY, lambda consumer: consumer, ("on_task_message", "on_close", "event_dispatcher")),
     Relied(CELERY, "celery.worker.request:Request", ("_already_revoked", "time_limits", "on_success", "on_timeout")),
     Relied(
         CELERY,
@@ -121,7 +122,7 @@ _WITH_CONSUMER = (
         "celery.worker.request:Request",
         ("_announce_revoked", "on_accepted", "on_failure", "terminate", "request_dict"),
     ),
-    Relied(CELERY, "celery.worker.control:Panel.data", ("revoke",)),
+    Relied(CELERY, "celery.worker.control:Panel.data", ("revoke", "pool_restart")),
     Relied(
         CELERY,
         "celery.worker.state",
@@ -153,6 +154,8 @@ _WITH_CONSUMER = (
 # The owner is given the channel, since the transport can't be imported without boto3.
 _ON_SQS = (Relied(KOMBU, lambda channel: channel, ("_schedule_queue", "_get_message_estimate")),)
 RELIED_ON = (*_BEFORE_POOL, *_WITH_CONSUMER, *_ON_SQS)
+LOOKED_FOR = ("_decode_stored_result", "_chord_claim_extend_script")
+"""Only some releases have these. They are never called, and only tell which way a release works."""
 
 
 def check_before_pool(worker: Worker) -> None:
@@ -274,6 +277,11 @@ class PreforkPool:
 
     def processes_by_result_pipe(self) -> dict[int, PoolProcess]:
         return dict(self._pool._fileno_to_outq) if self._pool else {}
+
+
+def sends_task_events(consumer: Consumer) -> bool:
+    dispatcher = consumer.event_dispatcher  # None while there is no connection
+    return bool(dispatcher and dispatcher.enabled and (not dispatcher.groups or "task" in dispatcher.groups))
 
 
 def pool_time_limits(consumer: Consumer) -> tuple[float | None, float | None]:
@@ -556,7 +564,7 @@ def is_workers_own_thread(worker: Worker, thread: threading.Thread) -> bool:
 
 
 def after_own_commands(callback: Callable[[], None]) -> None:
-    """Call it after each remote control command that the application has added."""
+    """Call it after each remote control command that the application has added, and after one that loads modules."""
     from celery.worker.control import Panel
 
     def calling_back(command: Callable[..., object]) -> Callable[..., object]:
@@ -570,6 +578,7 @@ def after_own_commands(callback: Callable[[], None]) -> None:
         return run
 
     own = {name: command for name, command in Panel.data.items() if not command.__module__.startswith("celery.")}
+    own["pool_restart"] = Panel.data["pool_restart"]
     Panel.data.update({name: calling_back(command) for name, command in own.items()})
 
 

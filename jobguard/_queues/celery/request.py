@@ -5,6 +5,7 @@ Where Celery would kill the pool's process and guess at the ending, this leaves 
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,7 @@ from celery.worker.request import Request
 from jobguard._model.states import Ending, State
 from jobguard._model.text import sentence
 from jobguard._process.ending.outcome import describe
-from jobguard._queues.celery import envelope, internals, tracing
+from jobguard._queues.celery import envelope, events, internals, tracing
 from jobguard._queues.celery.attempt import SHUTDOWN, LeftToLease
 from jobguard._queues.celery.claims import Claim, revoke_request
 
@@ -90,7 +91,7 @@ class GuardedRequest(_Base):  # type: ignore[misc]
                 self._claim.hand_back()
             else:
                 self._claim.abandon(Ending(State.ABORTED, "worker-lost", message), written=False)
-            return self._claim.free_when_ended()
+            return self._claim.free_when_ended(functools.partial(events.send_for_orphan, self.task, self.hostname))
         try:
             return super().on_failure(exc_info, *args, **kwargs)
         finally:  # all of this matters only if no attempt has started, as when a signal's handler raised the error

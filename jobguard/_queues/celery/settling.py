@@ -19,7 +19,7 @@ from jobguard._model.dispositions import Tell
 from jobguard._model.records import JobRecord
 from jobguard._model.states import Ending, State
 from jobguard._process.ending.outcome import describe
-from jobguard._queues.celery import broker, envelope, followers, internals, publishing, task_options, work
+from jobguard._queues.celery import broker, envelope, events, followers, internals, publishing, task_options, work
 from jobguard._queues.celery.envelope import Envelope
 from jobguard._queues.celery.internals import App, Keywords, Message, Producer, Task
 from jobguard._store import room
@@ -32,15 +32,6 @@ log = logging.getLogger("jobguard")
 _SMALL_MESSAGE = 64 << 10  # one that the worker itself can afford to decode
 
 
-def _send_event(task: Task, request: Context, kind: str, **fields: object) -> None:
-    if task.app.conf.worker_send_task_events and task.send_events:
-        try:
-            with task.app.events.default_dispatcher(request.hostname) as dispatcher:
-                dispatcher.send(kind, uuid=request.id, **fields)
-        except Exception as error:  # events are for monitors, and Celery drops them too when the broker is away
-            log.debug("Could not send the event %s of task %s: %r", kind, request.id, error)
-
-
 def revoke(task: Task, request: Context, ending: Ending, *, has_run: bool) -> None:
     """Unlike Celery's `mark_as_revoked`, this also ends the rest of a chain and calls the errbacks."""
     error = TaskRevokedError(str(ending))
@@ -51,13 +42,13 @@ def revoke(task: Task, request: Context, ending: Ending, *, has_run: bool) -> No
 
 def announce_revoked(task: Task, request: Context, ending: Ending, *, has_run: bool) -> None:
     how = {"terminated": has_run, "signum": None, "expired": ending.reason == "expired"}
-    _send_event(task, request, "task-revoked", **how)
+    events.send(task, request.hostname, request.id, "task-revoked", **how)
     signals.task_revoked.send(sender=task, request=request, **how)
 
 
 def has_listeners(task: Task) -> bool:
     """Whether anything would hear `announce_revoked`."""
-    return bool(signals.task_revoked.receivers or task.app.conf.worker_send_task_events)
+    return bool(signals.task_revoked.receivers or events.are_on(task))
 
 
 def is_lone(task: Task, message: Message) -> bool:
@@ -187,7 +178,7 @@ class CelerySettling:
             return
         task.backend.mark_as_done(request.id, result, request, not work.ignores_result(task, request))
         followers.note_told(self._store, stored.run, stored.attempts, request, states.SUCCESS)
-        _send_event(task, request, "task-succeeded", result=None, runtime=None)
+        events.send(task, request.hostname, request.id, "task-succeeded", result=None, runtime=None)
         _guardedly(task.on_success, result, request.id, request.args, request.kwargs)
         signals.task_success.send(sender=task, result=result)
         _guardedly(task.after_return, states.SUCCESS, result, request.id, request.args, request.kwargs, None)
@@ -202,7 +193,7 @@ class CelerySettling:
             error, info = raised, ExceptionInfo()
         trace = stack or info.traceback
         followers.fail(self._store, stored, task, request, error, trace, state=states.FAILURE)
-        _send_event(task, request, "task-failed", exception=repr(error), traceback=trace)
+        events.send(task, request.hostname, request.id, "task-failed", exception=repr(error), traceback=trace)
         call = {"args": request.args, "kwargs": request.kwargs}
         _guardedly(task.on_failure, error, request.id, request.args, request.kwargs, info)
         signals.task_failure.send(
