@@ -88,6 +88,18 @@ def test_one_that_hangs_is_stopped_at_its_timeout(full_rig):
     assert record.hook.error == "The hook did not end within 500 ms."
 
 
+def test_a_burst_worker_runs_a_retry_that_has_fallen_due_since_the_last(make_rig):
+    rig = make_rig("rq")
+    job_id = rig.submit(jobs.fail_until_attempt, 2, retry_on={"failed": 1})
+    assert rig.start_worker("--burst", wait=False, JOBGUARD_RETRY_BACKOFF="1h").wait() == 0
+    stored = rig.client._store.read(job_id)
+    rig.server.client().zadd(f"jobguard:v1:todo:{stored.scope}", {stored.run: 0})  # the hour is over
+
+    assert rig.start_worker("--burst", wait=False).wait() == 0
+
+    assert rig.client.get(job_id).state == "succeeded"
+
+
 def test_a_burst_worker_runs_its_hooks_before_it_exits(make_rig):
     rig = make_rig("rq")
     rig.submit(jobs.echo)

@@ -79,6 +79,17 @@ class Settler:
             self._notifier.start()
         self._thread.start()
 
+    def catch_up(self) -> None:
+        """Before `start`, in a worker that is to quit once its queues are empty: send the retries that are due."""
+        try:
+            self._take_all_due(time.monotonic() + _STOPPING)
+        except StoreUnavailable as error:
+            log.debug("The steps that are due are left for the settler's thread: %s", error)
+
+    def _take_all_due(self, deadline: float) -> None:
+        while time.monotonic() < deadline and self.take_due():
+            time.sleep(0.01)
+
     def stop(self, *, rooms_with_backlog: Collection[str] = ()) -> None:
         """Take what is still due, and wait a while for it. The rest is another's to take."""
         self._stopping.set()
@@ -91,8 +102,7 @@ class Settler:
                 self._thread.join(_STOPPING)
             if self._placer:
                 self._placer.stop(keeping_due=rooms_with_backlog)
-            while time.monotonic() < deadline and self.take_due():
-                time.sleep(0.01)
+            self._take_all_due(deadline)
         except StoreUnavailable as error:
             log.debug("The steps that are still due are left to another settler: %s", error)
         if self._notifier:

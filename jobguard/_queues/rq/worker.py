@@ -93,7 +93,7 @@ class GuardedWorkerMixin(_Base):  # type: ignore[misc]
         assert self._intake
         return self._intake.take(self._job_runner(), stock, queues, timeout)
 
-    def _job_runner(self) -> JobRunner:
+    def _job_runner(self, *, is_burst: bool = False) -> JobRunner:
         """Made as the worker first looks for a job: after a subclass's set-up, and before any thread of ours."""
         if self._jobs is None:
             self._flag = self._flag or ShutdownFlag()
@@ -105,6 +105,8 @@ class GuardedWorkerMixin(_Base):  # type: ignore[misc]
             self._jobs.cut()
             if self._settler:
                 self._intake.placer.start()
+                if is_burst:
+                    self._settler.catch_up()
                 self._settler.start()
         return self._jobs
 
@@ -163,9 +165,9 @@ class GuardedWorkerMixin(_Base):  # type: ignore[misc]
     def _has_own_store(self) -> bool:
         return connections.store_of(self.connection).address != address(self.connection)
 
-    def dequeue_job_and_maintain_ttl(self, *args: Any, **kwargs: Any) -> Any:
-        stock = functools.partial(super().dequeue_job_and_maintain_ttl, *args, **kwargs)
-        self._job_runner()
+    def dequeue_job_and_maintain_ttl(self, timeout: int | None, *args: Any, **kwargs: Any) -> Any:
+        stock = functools.partial(super().dequeue_job_and_maintain_ttl, timeout, *args, **kwargs)
+        self._job_runner(is_burst=timeout is None)
 
         def dequeue() -> Any:
             if self._has_own_store:  # while that is away, jobs stay in their queue
