@@ -57,6 +57,7 @@ def leave_jobs(rig):
         rig.client._set_limits(running, {"max_runtime": "30h"}, "ada")
         parked = send("parked", "keeping.acts:count_on", needs_gpus=1)
     rig.reached(parked, lambda record: record.waiting and store_for(rig.server.url).read(parked).parking)
+    rig.client.cancel(f"{kind}-unknown", by="ada")  # which is also kept in case it is a group's id
     rig.client.drain(host, reason="a new driver")
 
 
