@@ -13,8 +13,8 @@ pytestmark = pytest.mark.core
 
 
 @contextlib.contextmanager
-def listening(rig):
-    """Gives a function that waits for an event of that type, and returns it."""
+def listening(rig, *flags):
+    """Starts a worker. Gives a function that waits for an event of that type, and returns it."""
     heard = {}
     with rig.app.connection_for_read() as connection:
         receiver = rig.app.events.Receiver(connection, {"*": lambda event: heard.setdefault(event["type"], event)})
@@ -25,15 +25,17 @@ def listening(rig):
             return heard.get(kind)
 
         with receiver.consumer_context(wakeup=False) as (connection, _, _):
+            rig.start_worker(*flags)
+            until(lambda: hear("worker-heartbeat"), "the subscription, which kombu makes only as it first reads")
             yield lambda kind: until(lambda: hear(kind), kind)
 
 
 @pytest.mark.parametrize("by_flag", [True, False])
 def test_a_job_that_is_stopped_is_announced_as_revoked(celery_rig, by_flag):
     rig = celery_rig
-    with listening(rig) as heard:
-        rig.start_worker(*(["-E"] if by_flag else []))
-        heard("worker-heartbeat") if by_flag else until(lambda: rig.app.control.enable_events(reply=True, limit=1))
+    with listening(rig, *(["-E"] if by_flag else [])) as heard:
+        if not by_flag:
+            until(lambda: rig.app.control.enable_events(reply=True, limit=1), "the worker to answer")
         job_id = rig.submit(jobs.cooperate)
         heard("task-started")
 
@@ -44,11 +46,11 @@ def test_a_job_that_is_stopped_is_announced_as_revoked(celery_rig, by_flag):
 
 def test_a_job_whose_pools_process_is_killed_is_announced_as_failed(celery_rig):
     rig = celery_rig
-    with listening(rig) as heard:
-        worker, job_id = rig.start_worker("-E"), rig.submit(jobs.cooperate)
+    with listening(rig, "-E") as heard:
+        job_id = rig.submit(jobs.cooperate)
         rig.noted("started")
 
-        (pool,) = psutil.Process(worker.pid).children()
+        (pool,) = psutil.Process(rig.programs[0].pid).children()
         pool.kill()
 
         assert (heard("task-failed")["uuid"], rig.wait(job_id).state) == (job_id, "aborted")
