@@ -2,6 +2,7 @@
 
 import pytest
 
+from jobguard._store.store import store_for
 from tests.apps import jobs
 from tests.dropin.apps.acts import Traveller, swap_traveller
 from tests.process.apps import acts
@@ -137,6 +138,21 @@ def test_rqs_failure_hooks_run_once_in_a_fresh_process_after_a_death(rig, state)
     assert (record.state, rig.settled(record.id)) == (state, "failed")
     assert rig.called(record.id) == ["body", "on_failure", "exception_handler"]
     assert not pids(rig.events(record.id)[1:]) & {rig.pid(record.id), rig.worker.pid}
+
+
+@pytest.mark.parametrize("where", QUEUES)
+def test_a_failure_hook_that_crashes_every_settler_is_given_up(own_worker, where):
+    rig = own_worker(where)
+    job_id = rig.start_ready(acts.hang_until_killed, hooks={"on_failure": [jobs.segfault]})
+
+    rig.worker.kill_all()
+    rig.start_worker()
+
+    store = store_for(rig.server.url)
+    until(lambda: (stored := store.read(job_id)).state.terminal and not stored.next_step, "the last step")
+    assert rig.settled(job_id) == "failed"
+    assert rig.called(job_id).count("on_failure") == (1 if where == "rq" else 2)
+    assert "hooks" in " ".join(rig.client.get(job_id).warnings)
 
 
 def test_a_death_that_is_retried_calls_on_retry_and_no_failure_hook(rig):
