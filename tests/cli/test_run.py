@@ -363,7 +363,7 @@ time.sleep(150)
 """
 
 
-@pytest.mark.parametrize("first", ["true;", "exec > >(cat);", "true |"])
+@pytest.mark.parametrize("first", ["true;", "exec > >(cat);", "true |", "yes |"])
 def test_a_scripts_command_has_the_grace_to_save(alone, first):
     (alone.folder / "train.py").write_text(SAVES_SLOWLY)
     job = alone.start("run", "--grace", "600", "bash", "-c", f"{first} {sys.executable} train.py; echo went on")

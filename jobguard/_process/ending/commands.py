@@ -12,6 +12,7 @@ import select
 import signal
 import subprocess
 import sys
+import time
 import weakref
 from collections.abc import Iterator, Set
 from types import FrameType
@@ -23,6 +24,7 @@ from jobguard._process import inspection, linux, tree
 
 SHELLS = ("sh", "bash", "dash", "ash", "ksh", "zsh")
 _LOGGING = ("logging", "celery.utils.log", "jobguard._queues.celery.streams")  # on Celery, `print` goes to a logger
+_DRAINING = 1.0  # the least time that a command such as `tee` gets, to end by itself once its input has
 
 awaited_by_asyncio: weakref.WeakSet[subprocess.Popen[Any]] = weakref.WeakSet()
 """No frame shows these, so they are noted as they start."""
@@ -34,14 +36,16 @@ def stop_awaited(frame: FrameType | None) -> None:
     commands = {command for command in awaited if command.returncode is None}
     elsewhere = [top for top in sys._current_frames().values() if _is_library(top)]  # threads, which go on reading
     of_threads = {command for top in elsewhere for command in _awaited(top) if command.returncode is None}
-    told = [pid for command in commands | of_threads for pid in tell(command.pid)]
+    told = _Told()
+    for command in commands | of_threads:
+        told.tell(command.pid)
     # The job has stopped reading, and a command whose pipe was full could not save.
     streams = [(stream, target) for one in commands for stream, target in ((one.stdout, 1), (one.stderr, 2))]
     targets = {stream.fileno(): target for stream, target in streams if stream and not stream.closed}
     poller = select.poll()
     for pipe in targets:
         poller.register(pipe, select.POLLIN)
-    while any(map(tree.is_alive, told)):
+    while not told.are_gone():
         for pipe, _ in poller.poll(20):
             if chunk := os.read(pipe, 1 << 16):
                 os.write(targets[pipe], chunk)
@@ -76,11 +80,46 @@ def _is_library(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__") in ("subprocess", "selectors")
 
 
-def tell(pid: int) -> list[int]:
-    """Send SIGTERM to a command. Returns the processes to wait for."""
-    below, source = _below_shell(pid), _stdin(pid)
-    tree.send(pid, signal.SIGTERM)
-    return [pid, *_tell_each(below, source)]
+class _Told:
+    """Commands that are being stopped.
+
+    One further down a pipeline gets no signal at first, since the one before it would die of writing to it. It gets
+    SIGTERM if it outlasts its input, as the trainer in `yes | python train.py` does.
+    """
+
+    def __init__(self) -> None:
+        self.awaited: list[int] = []
+        self._fed: dict[int, str] = {}
+        """Those that have had no signal, with the pipes that they read."""
+        self._dry: set[int] = set()
+        self._looked_at = time.monotonic()
+
+    def tell(self, pid: int) -> None:
+        below, source = _below_shell(pid), _stdin(pid)
+        tree.send(pid, signal.SIGTERM)
+        self.awaited.append(pid)
+        self.tell_each(below, source)
+
+    def tell_each(self, commands: list[int], shells_stdin: str, fed_by_shell: Set[str] = frozenset()) -> None:
+        written_to = (_pipes_among(commands) | fed_by_shell) - {shells_stdin}
+        for pid, source in [(pid, _stdin(pid)) for pid in commands]:
+            if source not in written_to:
+                self.tell(pid)
+            elif source not in fed_by_shell:
+                self._fed[pid] = source
+                self.awaited.append(pid)
+
+    def are_gone(self) -> bool:
+        """Call it until it is true."""
+        self.awaited = list(filter(tree.is_alive, self.awaited))
+        if self._fed and time.monotonic() - self._looked_at >= _DRAINING:
+            self._looked_at = time.monotonic()
+            for pid in self._dry.intersection(self.awaited):
+                del self._fed[pid]
+                self.tell(pid)
+            written_to = _pipes_among(self.awaited)
+            self._dry = {pid for pid, source in self._fed.items() if source not in written_to}
+        return not self.awaited
 
 
 def _below_shell(pid: int) -> list[int]:
@@ -91,11 +130,8 @@ def _below_shell(pid: int) -> list[int]:
     return []
 
 
-def _tell_each(commands: list[int], shells_stdin: str, fed_by_shell: Set[str] = frozenset()) -> list[int]:
-    """Those further down a pipeline are only waited for, since the first would die of writing to them."""
-    written_to = {pipe for pid in commands for pipe in _pipes_written_by(pid, if_hidden={*map(_stdin, commands)})}
-    fed = [pid for pid in commands if _stdin(pid) in (written_to | fed_by_shell) - {shells_stdin}]
-    return [*fed, *(told for pid in commands if pid not in fed for told in tell(pid))]
+def _pipes_among(commands: list[int]) -> set[str]:
+    return {pipe for pid in commands for pipe in _pipes_written_by(pid, if_hidden={*map(_stdin, commands)})}
 
 
 class PausedShell:
@@ -110,12 +146,13 @@ class PausedShell:
         tree.send(pid, signal.SIGSTOP)
         # One that reads from the shell itself, as after `exec > >(tee log)`, ends only once that has.
         fed_by_shell = _pipes_written_by(pid)
-        told = _tell_each(_below_shell(pid), _stdin(pid), fed_by_shell)
-        self._commands = [one for one in told if _stdin(one) not in fed_by_shell]
+        self._told = _Told()
+        self._told.tell_each(_below_shell(pid), _stdin(pid), fed_by_shell)
+        self._told.awaited = [one for one in self._told.awaited if _stdin(one) not in fed_by_shell]
         self.resume_if_done()
 
     def resume_if_done(self) -> bool:
-        is_done = not any(map(tree.is_alive, self._commands))
+        is_done = self._told.are_gone()
         if is_done:
             tree.send(self._pid, self._signum)
             tree.send(self._pid, signal.SIGCONT)
