@@ -24,6 +24,8 @@ _noted: list[tuple[int, int]] = []
 def note() -> None:
     """In the worker, just before it is copied, since it may read on before its copy has looked."""
     _noted.clear()
+    if not hasattr(fcntl, "F_SETSIG"):  # only Linux has it, and the /proc through which a file is opened again
+        return
     for descriptor, status in linux.descriptors():
         with contextlib.suppress(OSError):  # another thread has just closed it
             is_data = descriptor > 2 and stat.S_ISREG(status.st_mode) and status.st_size
