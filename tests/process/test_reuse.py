@@ -210,14 +210,15 @@ def test_a_job_that_fails_with_a_helper_of_the_start_up_gone_loses_its_process(o
 
 
 @pytest.mark.parametrize("where", ["rq"])
-def test_the_signal_handlers_of_an_rq_jobs_module_hold_for_every_job(rig):
-    (rig.folder / "alarmed.py").write_text(
-        "import os, signal\n"
-        "signal.signal(signal.SIGALRM, lambda *_: None)\n"
-        "def run(): signal.raise_signal(signal.SIGALRM); return os.getpid()"
+@pytest.mark.parametrize(("module", "on_import"), [("alarmed_on_import", "load()"), ("alarmed_by_a_job", "")])
+def test_an_alarm_handler_that_an_rq_job_sets_once_holds_for_every_job(rig, module, on_import):
+    (rig.folder / f"{module}.py").write_text(
+        "import functools, os, signal\n"
+        "load = functools.cache(lambda: signal.signal(signal.SIGALRM, lambda *_: None))\n"
+        "def run(): load(); signal.raise_signal(signal.SIGALRM); return os.getpid()\n" + on_import
     )
 
-    first, second = (rig.result(rig.queue.enqueue("alarmed.run", meta={"jobguard_options": KEPT}).id) for _ in "12")
+    first, second = (rig.result(rig.queue.enqueue(f"{module}.run", meta={"jobguard_options": KEPT}).id) for _ in "12")
 
     assert first == second
 

@@ -37,7 +37,7 @@ _LONGEST_IDLE = 30.0
 
 _worker: AnyWorker = None
 _used_at = math.inf
-_handlers_after_import: dict[int, Any] = {}
+_kept_handlers: dict[int, Any] = {}
 """Empty until this process has had a job."""
 
 
@@ -137,7 +137,7 @@ class HorseWork(JobWork):
     def perform(self, job: RunningJob) -> None:
         worker = self.worker = _worker
         _note_use()
-        if _handlers_after_import:
+        if _kept_handlers:
             django_apps.close_old_connections()
         self.job, self.store = self.parcel.job(worker.connection), connections.store_of(worker.connection)
         queue = _queue(worker, self.parcel.queue_name)
@@ -160,14 +160,23 @@ class HorseWork(JobWork):
     def prepare(self, *, spawned: bool) -> Layer | None:
         """A stock horse imports the job's module for each job, so any signal handlers that it sets hold for each."""
         declared = super().prepare(spawned=spawned)
-        if not _handlers_after_import:
+        if not _kept_handlers:
             self.job.func  # noqa: B018
-            _handlers_after_import.update({one: signal.getsignal(one) for one in (signal.SIGTERM, signal.SIGALRM)})
+            _kept_handlers.update({one: signal.getsignal(one) for one in (signal.SIGTERM, signal.SIGALRM)})
             return declared
-        for signum, handler in _handlers_after_import.items():
+        for signum, handler in _kept_handlers.items():
             if handler is not None:  # which stands for one that native code has set
                 signal.signal(signum, handler)
         return declared
+
+    def run(self) -> object:
+        """A loader that runs once may have set the handler of SIGALRM, without which the next job would die of its own
+        alarm. One that a job sets for SIGTERM is not passed on, since it would save that job's work for another's.
+        """
+        try:
+            return super().run()
+        finally:
+            _kept_handlers[signal.SIGALRM] = signal.getsignal(signal.SIGALRM)
 
     def interpret(self, value: object, error: BaseException | None) -> Interpretation:
         if error is not None and error is self.refusal:
