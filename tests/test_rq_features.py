@@ -46,6 +46,21 @@ def test_a_retry_returned_on_an_older_rq_runs_again_and_then_fails_in_rqs_words(
     assert [attempt.reason for attempt in arranged.wait(job_id).attempts] == ["retry", "retry"]
 
 
+@pytest.mark.skipif(not hasattr(rq.Worker, "handle_job_retry"), reason="a returned Retry came with RQ 2.1")
+def test_a_retry_whose_answer_is_lost_is_not_sent_twice(make_rig):
+    rig = make_rig("rq")
+    job_id = call(rig, rq_features.retry_and_lose_the_answer)
+    rig.start_worker()
+    rig.noted("retried")
+
+    assert rig.connection.lpop(rig.queue.key) == job_id.encode()
+    rig.release("taken")
+
+    for _ in range(2):  # a second copy could get behind the first of these
+        rig.result(rig.submit(jobs.echo))
+    assert len(rig.client.get(job_id).attempts) == 1
+
+
 def limited():
     return {"rate_limit": rq.RateLimit(key="gpu", concurrency=1)}
 

@@ -4,6 +4,7 @@ import inspect
 import os
 import pickle
 
+import redis
 import rq
 from rq.timeouts import BaseDeathPenalty, TimerDeathPenalty
 
@@ -38,6 +39,24 @@ def return_older_retry():
     retry = rq.Retry(max=1)
     vars(retry).pop("enqueue_at_front", None)
     return retry
+
+
+def retry_and_lose_the_answer():
+    """The retry is stored, and another worker has taken it, by the time that RQ's call fails."""
+    execute = redis.client.Pipeline.execute
+
+    def execute_and_time_out(pipeline, *args, **kwargs):
+        is_the_retry = any(command[0] == "RPUSH" for command, _ in pipeline.command_stack)
+        answer = execute(pipeline, *args, **kwargs)
+        if not is_the_retry:
+            return answer
+        redis.client.Pipeline.execute = execute
+        jobs.note("retried")
+        jobs._wait_for("taken")
+        raise redis.TimeoutError
+
+    redis.client.Pipeline.execute = execute_and_time_out
+    return rq.Retry(max=1)
 
 
 def _load(reader):

@@ -182,13 +182,20 @@ class Completion:
 
     def _write(self, closing: Closing, action: Callable[[], object], kwargs: Keywords) -> bool:
         """RQ saves the whole job with its ending, which would wipe out one enqueued since under the same id."""
-        job, counters = self.job, internals.counters_of(self.job)
+        job, counters, has_tried = self.job, internals.counters_of(self.job), False
+
+        def has_moved_on(glance: Glance) -> bool:
+            # A try whose answer was lost may have sent the retry, and a second would run the job once too often.
+            is_sent = has_tried and glance.key != self._delivery_key
+            return is_sent or glance.created_at != internals.format_time(job.created_at)
 
         def unless_replaced() -> None:
+            nonlocal has_tried
             vars(job).update(counters)  # or each try in an outage would spend a retry
-            if any(glance.created_at != internals.format_time(job.created_at) for glance in Glance.at(job)):
+            if any(map(has_moved_on, Glance.at(job))):
                 internals.clean_up_execution(self.worker, job, kwargs.get("execution"))
             else:
+                has_tried = True
                 action()
 
         if closing.disposition.rerun == Rerun.QUEUE:
