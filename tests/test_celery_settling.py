@@ -88,10 +88,13 @@ def test_an_errback_is_called_though_whoever_stored_the_failure_for_a_dead_job_d
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("point", ["before-chord", "before-body", "after-chord"])
-def test_a_chord_ends_once_though_its_last_member_died_after_storing_its_result(make_rig, point):
+@pytest.mark.parametrize(
+    ("point", "is_ignored"),
+    [("before-chord", False), ("before-body", False), ("before-body", True), ("after-chord", False)],
+)
+def test_a_chord_ends_once_though_its_last_member_died_after_storing_its_result(make_rig, point, is_ignored):
     # Without retries, the dead member's claim on the chord lapses sooner.
-    rig, job_id = make_rig("celery", task_publish_retry=False), f"last_{point}"
+    rig, job_id = make_rig("celery", task_publish_retry=False, task_ignore_result=is_ignored), f"last_{point}"
     start_striking_worker(rig, TEST_KILL_ALONE="1")
     members = [rig.signature(jobs.echo, 1), rig.signature(jobs.echo, 2).set(task_id=job_id)]
 
@@ -105,7 +108,7 @@ def test_a_chord_ends_once_though_its_last_member_died_after_storing_its_result(
 
 def drain(rig):
     """Wait until the one slot has run all that has been sent so far."""
-    rig.result(rig.submit(jobs.echo, task="plain"))
+    rig.result(rig.signature(jobs.echo, task="plain").apply_async(ignore_result=False).id)
 
 
 @pytest.mark.core
@@ -158,6 +161,18 @@ def test_a_result_that_no_member_of_the_next_group_takes_may_be_anything(make_ri
     (rig.signature(jobs.return_set) | group([rig.signature(jobs.count, n, task="plain") for n in "ab"])).delay()
 
     assert (rig.noted("on_end")["state"], rig.noted("ran", 2)) == ("succeeded", "b")
+
+
+def test_a_settler_sends_a_next_step_that_takes_no_result_whatever_that_was(make_rig):
+    rig = make_rig("celery", task_ignore_result=True)
+    worker = start_striking_worker(rig)
+    first = rig.signature(jobs.return_set).set(task_id="set_after-decide")
+
+    (first | rig.signature(jobs.count, "next", task="plain")).delay()
+    worker.wait()
+    rig.start_worker()
+
+    assert rig.noted("ran") == "next"
 
 
 @pytest.mark.parametrize("serializer", ["pickle", "json"])

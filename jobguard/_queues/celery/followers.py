@@ -75,14 +75,20 @@ def note_told(store: Store, run: str, attempt: int, request: Context, state: str
         log.debug("Could not note that the followers of task %s have been told: %s", request.id, error)
 
 
+def outwait_claim(task: Task, request: Context) -> None:
+    """Before a settler tells a chord. The job's process may have died with the claim on its body, and until that lapses
+    Celery leaves the body to the claim's holder.
+    """
+    if request.chord:
+        time.sleep(internals.chord_claim_left(task.backend, request.group))
+
+
 def tell_rest(store: Store, stored: Stored, task: Task, request: Context, meta: Keywords) -> None:
     """The attempt or a settler has stored `meta`, and may have died before telling the chord or the errbacks."""
     notes, state, backend = stored.settler_notes, meta["status"], task.backend
     # Release 1 notes none of these, so with it there is no telling.
     if not (work.RETURNED_AT in notes or _TRIES in notes) or notes.get(_TOLD) or not _wait_on_ending(request, state):
         return
-    if request.chord:
-        time.sleep(internals.chord_claim_left(backend, request.group))
 
     def tell(*, call_errbacks: bool) -> None:
         if state == states.SUCCESS:
@@ -127,6 +133,7 @@ def _try_to_tell(store: Store, stored: Stored, task: Task, request: Context, tel
         return
     if tries == _MOST_TRIES and request.errbacks:
         store.warn(stored.run, f"The task's errbacks were given up after {tries} tries. {_SEE_LOG}")
+    outwait_claim(task, request)
     _note(store, stored, _TRIES, tries + 1)
     try:
         tell(call_errbacks=tries < _MOST_TRIES)

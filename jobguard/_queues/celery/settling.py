@@ -178,6 +178,7 @@ class CelerySettling:
             ending = Ending(State.FAILED, "exception", f"Its callbacks can't be sent ({describe(error)}).")
             self._fail(task, request, stored, ending, None)
             return
+        followers.outwait_claim(task, request)
         task.backend.mark_as_done(request.id, result, request, not work.ignores_result(task, request))
         followers.note_told(self._store, stored.run, stored.attempts, request, states.SUCCESS)
         events.send(task, request.hostname, request.id, "task-succeeded", result=None, runtime=None)

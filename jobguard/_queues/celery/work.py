@@ -147,20 +147,28 @@ class TaskWork(Work):
             stored = task.backend.prepare_value(value) if needs_result(task, self.request) else None
             _, _, data = serialization.dumps(stored, result_serializer(task))
         except Exception as error:
-            if not self._is_refused(value):  # it goes on in another encoding, and a settler gets no copy
-                return Interpretation()
-            self.refusal = error
-            message = f"The job's result can't be stored by Celery ({describe(error)})."
-            return Interpretation(Ending(State.FAILED, "bad-result", message))
+            if self._is_refused(value):
+                self.refusal = error
+                message = f"The job's result can't be stored by Celery ({describe(error)})."
+                return Interpretation(Ending(State.FAILED, "bad-result", message))
+            if self._is_stored() or not all(step.immutable for step in self._next_steps()):
+                return Interpretation()  # it goes on in another encoding, and a settler gets no copy
+            _, _, data = serialization.dumps(None, result_serializer(task))  # with which one can send those steps
         return Interpretation(result=data.encode() if isinstance(data, str) else data)
+
+    def _is_stored(self) -> bool:
+        return bool(_stores_result(self.task, self.request) or self.request.chord)
+
+    def _next_steps(self) -> list[Signature]:
+        request = self.request
+        return [self.task.app.signature(one) for one in (*(request.callbacks or ()), *(request.chain or ())[-1:])]
 
     def _is_refused(self, value: object) -> bool:
         """For a value that the result serializer can't take. A next step is sent it with that step's own serializer."""
-        task, request = self.task, self.request
-        steps = [task.app.signature(one) for one in (*(request.callbacks or ()), *(request.chain or ())[-1:])]
-        if result_serializer(task) in {_serializer_of(task.app, step) for step in steps}:
+        task = self.task
+        if result_serializer(task) in {_serializer_of(task.app, step) for step in self._next_steps()}:
             return True
-        if not (_stores_result(task, request) or request.chord):
+        if not self._is_stored():
             return False
         try:
             return not (internals.pickles_results(task.backend) and pickle.dumps(value))
