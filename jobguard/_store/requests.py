@@ -24,6 +24,8 @@ class Job:
     """Names one send of a tagged task by a process that can't tell whether it is guarded."""
     is_unannounced: bool | None = None
     """Its sender has told the store nothing of it."""
+    parent_id: str | None = None
+    """With `is_unannounced`, the task that has sent it."""
     made_at: float | None = None
     """When its queue says that it was made, if that was before the store could hear of it."""
 

@@ -198,8 +198,8 @@ class Store:
     ) -> None:
         """Note a job that was sent. `fresh` vouches that it is no duplicate, whatever its key.
 
-        `sender` is the run whose ending has led to it, as that of a chain's step leads to the next. `parent` is the id
-        of the task that has sent it, guarded or not.
+        `sender` is the run whose ending has led to it, as that of a chain's step leads to the next. `parent` names
+        the execution of the task that has sent it, guarded or not.
         """
         about = {"fresh": fresh, "expires_in": expires_in, "sender": sender, "parent": parent}
         self.call("enqueued", job=job, run=new_token(), delivery=key, **about)

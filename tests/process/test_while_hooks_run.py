@@ -1,6 +1,7 @@
 """Between a job's function and its record's end, the queue knows the ending and the job's processes still live."""
 
 import signal
+from datetime import timedelta
 
 import psutil
 import pytest
@@ -144,6 +145,21 @@ def test_so_is_a_cancel(rig):
 
     rig.client.cancel(job_id)
 
+    rig.release(f"{job_id}-hook")
+    rig.drain()
+    assert (rig.wait(job_id).state, job_id in rig.lines("ran")) == ("killed-by-user", False)
+
+
+@pytest.mark.parametrize("where", ["rq"])
+def test_a_cancel_then_holds_for_a_scheduled_job_that_goes_on_to_its_queue(rig):
+    job_id = rig.start(jobs.fail, hooks={"on_failure": [acts.hold_in_hook]})
+    rig.noted(f"{job_id}-in-hook")
+    later = rig.queue.enqueue_in(timedelta(hours=1), jobs.count, job_id, job_id=job_id)
+
+    rig.client.cancel(job_id)
+
+    rig.queue.scheduled_job_registry.remove(later)
+    rig.queue.enqueue_job(later)  # as RQ's scheduler does
     rig.release(f"{job_id}-hook")
     rig.drain()
     assert (rig.wait(job_id).state, job_id in rig.lines("ran")) == ("killed-by-user", False)

@@ -295,12 +295,15 @@ def test_a_group_that_a_chain_has_yet_to_send_is_cancelled_that_once(celery_rig)
     def members(label):
         return celery.group([rig.signature(jobs.count, label) for _ in range(2)], app=rig.app).set(task_id="sweep")
 
-    cancelled = (rig.signature(jobs.echo, task="plain") | members("cancelled")).apply_async()
+    def prepare():
+        return rig.signature(jobs.echo, task="plain").set(task_id="prepare")
+
+    cancelled = (prepare() | members("cancelled")).apply_async()
     rig.client.cancel(cancelled.id)
     rig.start_worker()
 
     assert [rig.settled(member.id) for member in cancelled.results] == ["stopped"] * 2
-    again = (rig.signature(jobs.echo, task="plain") | members("again")).apply_async()
+    again = (prepare() | members("again")).apply_async()
     assert [rig.result(member.id) for member in again.results] == ["again"] * 2
     assert (cancelled.id, rig.lines("ran")) == ("sweep", ["again"] * 2)
 
@@ -333,6 +336,21 @@ def test_a_member_of_a_cancelled_group_that_is_resumed_has_its_chain_follow(cele
     rig.start_worker()
 
     assert rig.noted("ran") == "a"
+
+
+def test_so_has_one_whose_next_step_is_sent_by_name(celery_rig):
+    rig = celery_rig
+    celery.group([rig.signature(jobs.echo).set(task_id="a")], app=rig.app).apply_async(task_id="sweep")
+    rig.client.cancel("sweep")
+    rig.client.resume("a")
+    rig.start_worker()
+    rig.wait("a")
+
+    step = f"'guarded', ['echo'], task_id='b', group_id='sweep', parent_id='a', queue={rig.queue!r}"
+    program = f"import celery; celery.Celery(broker={rig.server.url!r}).send_task({step})"
+    assert rig.run([sys.executable, "-c", program]).wait() == 0
+
+    assert rig.settled("b") == "ok"
 
 
 def test_a_group_keeps_a_member_that_is_resumed_and_loses_one_whose_id_is_used_again(celery_rig):

@@ -53,7 +53,7 @@ def job_of(app: App, task_name: str, fields: Headers, queue: str | None, headers
     scope, realm = scope_of(task_name), realms_of(app)[0]
     job = Job(str(fields["id"]), task_name, queue, scope, realm, group_id and str(group_id), tags_in(headers) or None)
     if group_id and KEY not in headers:
-        job = replace(job, is_unannounced=True)
+        job = replace(job, is_unannounced=True, parent_id=fields.get("parent_id") and str(fields["parent_id"]))
     return replace(job, sent=str(headers[SENT])) if SENT in headers else job
 
 

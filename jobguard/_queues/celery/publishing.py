@@ -5,11 +5,13 @@ from __future__ import annotations
 import logging
 import threading
 import time
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from celery import current_task, signals
+from celery.app.task import Context
 
 from jobguard._engine import tagging
 from jobguard._model import tags
@@ -31,6 +33,7 @@ SUPERVISES = "_jobguard_supervises"
 apps_by_task: dict[str, Any] = {}
 """The application of each guarded task that this process knows, by the task's name."""
 _failed_at: dict[str, float] = {}
+_executions: weakref.WeakKeyDictionary[Context, str] = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -115,11 +118,16 @@ def _note(
         queue = routes.queue_for(app, exchange, routing_key)
         job = envelope.job_of(app, sender, fields, queue, headers)
         job, after = replace(job, group_id=job.group_id or _group_of_chain(body)), getattr(_after, "attempt", None)
-        key, parent = headers[envelope.KEY], fields.get("parent_id") and str(fields["parent_id"])
+        key, parent = headers[envelope.KEY], after.run if after else _execution()
         lookup.store_of(app).enqueued(job, key, expires_in=expires_in, sender=after and after.run, parent=parent)
     except JobguardError as error:
         _failed_at[sender] = time.monotonic()
         log.warning("Task %s was sent, but has no record until a worker takes it. %s", mention(fields["id"]), error)
+
+
+def _execution() -> str | None:
+    """Names this run of the task that is sending, whose id may be used again."""
+    return _executions.setdefault(current_task.request, new_token()) if current_task else None
 
 
 def _expires_in(fields: Mapping[str, Any]) -> float | None:

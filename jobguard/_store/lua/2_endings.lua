@@ -46,6 +46,7 @@ local function open_sent(earlier, sent)
   if sent.fresh then clear(job, 'deliveries') end
   if sent.cancel then
     set(job, {cancel = cjson.encode(sent.cancel), awaiting = 1, forbids = 1})
+    if sent.queue_holds_it then clear(job, 'expects') end  -- RQ gives a job a new key as it reaches its queue
     conclude(job, 'killed-by-user', sent.cancel.via, sent.cancel.text .. ' The job never started.')
   elseif sent.expires_in then
     call('ZADD', EXPIRIES, exact(now + sent.expires_in), job.run)

@@ -42,7 +42,7 @@ end
 local function group_cancel_key(group_id) return PREFIX .. 'group-cancel:' .. group_id end
 
 -- A group's id may be used again, so of the sendings that are still to come a cancel is for the first at most. That is
--- told from later ones by the task that sends it, whose id goes into `parent`.
+-- told from later ones by the execution of the task that sends it, which goes into `parent`.
 function ops.keep_group_cancel()
   local key = group_cancel_key(args.group_id)
   args.cancel.at = now
@@ -52,12 +52,16 @@ function ops.keep_group_cancel()
 end
 
 -- Nothing tells when a message that its sender has not announced was sent, so it is taken to be older than the cancel.
+-- But the next step of a member that has been resumed since is meant to run.
 local function cancel_of_group()
   local key = args.job.group_id and group_cancel_key(args.job.group_id)
   local cancel = key and call('HGET', key, 'cancel')
   if not cancel then return nil end
+  cancel = cjson.decode(cancel)
+  local before = args.job.parent_id and find(args.job.parent_id)
+  if before and before.resumed_after and tonumber(before.created) > cancel.at then return nil end
   call('HSETNX', key, 'parent', args.parent or '')
-  return (args.job.is_unannounced or call('HGET', key, 'parent') == args.parent) and cjson.decode(cancel) or nil
+  return (args.job.is_unannounced or call('HGET', key, 'parent') == args.parent) and cancel or nil
 end
 
 function ops.enqueued()
@@ -129,7 +133,7 @@ function ops.cancel()
   if job.resent and decision(job) then  -- it is too late for this run, and so it is meant for the next
     local resent = cjson.decode(job.resent)
     cancel.at = now
-    resent.cancel = resent.cancel or cancel
+    resent.cancel, resent.queue_holds_it = resent.cancel or cancel, args.queue_holds_it
     set(job, {resent = cjson.encode(resent)})
     return snapshot(job)
   end
