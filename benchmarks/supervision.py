@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import psutil
 
 from benchmarks.setting import guardians, queue_processes, rigs, show, start_worker
+from jobguard._process.watching import gpu_census
 from tests.apps import jobs
 from tests.support.nvml import StandIn
 
@@ -74,9 +75,12 @@ def _busy(title: str, case: Case) -> None:
         record = rig.client.get(job_id)
         assert record.state == "running", record.message
         added = in_worker - when_idle
+        census = [process for process in supervision if gpu_census.__file__ in process.cmdline()]
+        memory = _memory([process for process in supervision if process not in census])
+        memory += f"; for the whole worker, {_memory(census)}" if census else ""
         show(
             f"{title} ({record.attempts[0].evidence.enforcement})",
-            f"{supervising + added:.2%} of a core (worker {added:.2%}), {_memory(supervision)}",
+            f"{supervising + added:.2%} of a core (worker {added:.2%}), {memory}",
         )
 
 
