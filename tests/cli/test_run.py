@@ -377,6 +377,23 @@ def test_a_scripts_command_has_the_grace_to_save(alone, first):
     assert ("saved" in job.log, "went on" in job.log.replace("echo went on", "")) == (True, False)
 
 
+def test_a_pipelines_reader_stays_for_a_trainer_that_has_outlived_its_launcher(alone):
+    (alone.folder / "train.py").write_text(SAVES_SLOWLY)
+    (alone.folder / "launch.py").write_text(
+        "import os, signal, subprocess, sys\n"
+        "signal.signal(signal.SIGTERM, lambda *_: (trainer.terminate(), os._exit(0)))\n"
+        "trainer = subprocess.Popen([sys.executable, 'train.py'])\n"
+        "print('launched', flush=True); trainer.wait()"
+    )
+    job = alone.start("run", "--grace", "600", "bash", "-c", f"{sys.executable} launch.py | cat")
+    job.logged("launched")
+    job.logged("ready")
+
+    job.signal(signal.SIGTERM)
+
+    assert (job.wait(), "saved" in job.log) == (143, True)
+
+
 def test_a_second_signal_does_not_cut_short_a_command_that_asks_should_stop(alone):
     saves = [
         "import os, signal",

@@ -92,10 +92,13 @@ class _Told:
         self._fed: dict[int, str] = {}
         """Those that have had no signal, with the pipes that they read."""
         self._dry: set[int] = set()
+        self._below: list[int] = []
+        """A launcher may exit at once, and leave the writing to what it has started."""
         self._looked_at = time.monotonic()
 
     def tell(self, pid: int) -> None:
         below, source = _below_shell(pid), _stdin(pid)
+        self._below += inspection.descendants(pid)
         tree.send(pid, signal.SIGTERM)
         self.awaited.append(pid)
         self.tell_each(below, source)
@@ -117,7 +120,7 @@ class _Told:
             for pid in self._dry.intersection(self.awaited):
                 del self._fed[pid]
                 self.tell(pid)
-            written_to = _pipes_among(self.awaited)
+            written_to = _pipes_among([*self.awaited, *self._below])
             self._dry = {pid for pid, source in self._fed.items() if source not in written_to}
         return not self.awaited
 

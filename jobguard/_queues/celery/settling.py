@@ -23,6 +23,7 @@ from jobguard._queues.celery import broker, envelope, events, followers, interna
 from jobguard._queues.celery.envelope import Envelope
 from jobguard._queues.celery.internals import App, Keywords, Message, Producer, Task
 from jobguard._store import room
+from jobguard._store.outages import through_outage
 from jobguard._store.requests import Follows
 from jobguard._store.store import Step, Store
 from jobguard._store.stored import StepKind, Stored
@@ -221,7 +222,8 @@ class CelerySettling:
                 stored.run, f"The task's hooks were given up after {tries} tries. The worker's log says why."
             )
             return False
-        self._store.remark(stored.run, stored.attempts, {_HOOK_TRIES: tries + 1})
+        # Celery has the ending by now, so a second try at this step would take the hooks for called.
+        through_outage(lambda: self._store.remark(stored.run, stored.attempts, {_HOOK_TRIES: tries + 1}))
         return True
 
     def publish(self, step: Step) -> None:

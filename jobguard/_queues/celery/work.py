@@ -151,9 +151,9 @@ class TaskWork(Work):
                 self.refusal = error
                 message = f"The job's result can't be stored by Celery ({describe(error)})."
                 return Interpretation(Ending(State.FAILED, "bad-result", message))
-            if self._is_stored() or not all(step.immutable for step in self._next_steps()):
+            if value is None or self._is_stored() or not all(step.immutable for step in self._next_steps()):
                 return Interpretation()  # it goes on in another encoding, and a settler gets no copy
-            _, _, data = serialization.dumps(None, result_serializer(task))  # with which one can send those steps
+            return self._as_result(None)  # nothing takes it, so a settler can send the next steps with this
         return Interpretation(result=data.encode() if isinstance(data, str) else data)
 
     def _is_stored(self) -> bool:

@@ -176,7 +176,8 @@ class HorseWork(JobWork):
         try:
             return super().run()
         finally:
-            _kept_handlers[signal.SIGALRM] = signal.getsignal(signal.SIGALRM)
+            if _kept_handlers.get(signal.SIGALRM) == signal.SIG_DFL:
+                _kept_handlers[signal.SIGALRM] = signal.getsignal(signal.SIGALRM)
 
     def interpret(self, value: object, error: BaseException | None) -> Interpretation:
         if error is not None and error is self.refusal:

@@ -205,7 +205,8 @@ def _has_followed(glance: Glance, stored: Stored) -> bool:
 
 def _cancelling(store: Store, glance: Glance, stored: Stored | None) -> Cancelling | Stored:
     """What to ask of the store, or the answer if the job has ended."""
-    if stored and _has_followed(glance, stored):
+    has_followed = stored is not None and _has_followed(glance, stored)
+    if has_followed:
         store.enqueued(glance.job, glance.key)  # the last run is still in its hooks, and the cancel is for this one
     is_rerun = stored is not None and glance.is_rerun_of(stored)
     if stored is not None and stored.state.terminal and not is_rerun and not stored.awaits_message:
@@ -217,7 +218,8 @@ def _cancelling(store: Store, glance: Glance, stored: Stored | None) -> Cancelli
         glance.job if stored is None or is_rerun or not stored.scope else replace(glance.job, name=None),
         # A stock worker doesn't supervise an undecorated job, so it can't be said yet that it won't run.
         just_taken=glance.status == "started" and (stored is None or is_rerun or not stored.attempts),
-        queue_holds_it=True,
+        # Its key is known and final, so a later enqueue of the id need not be taken for it.
+        queue_holds_it=not (has_followed and glance.status in ("queued", "started")),
         supersedes=stored.run if stored and is_rerun else None,
     )
 
