@@ -25,6 +25,15 @@ def refuse(self):
     raise redis.ResponseError("MISCONF")
 Message.ack = refuse
 """
+FAILS_AT_LENGTH = """
+from celery.concurrency.prefork import TaskPool
+from tests.apps import jobs
+stop = TaskPool.on_stop
+TaskPool.on_stop = lambda pool: (jobs.note("pool stops"), stop(pool))
+def fail_at_length():
+    jobs.hold()
+    raise ValueError("x" * 200_000)
+"""
 HALTS_IN_A_LONG_RESULT = """
 from billiard.connection import Connection
 from tests.apps import jobs
@@ -91,6 +100,22 @@ def test_no_job_waits_behind_a_long_one_after_a_celery_worker_has_reconnected(ce
     another.wait()
     rig.client.cancel(long_one)
     assert rig.result(rig.submit(jobs.echo, "in its slot")) == "in its slot"
+
+
+@pytest.mark.core
+def test_nor_does_a_shutdown_forget_a_task_that_is_not_yet_known_to_run(celery_rig):
+    """Nobody would read how it ended, and with a large result its process could never exit."""
+    rig = celery_rig
+    (rig.folder / "deaf.py").write_text(HEARS_NO_FIRST_ACCEPTANCE + FAILS_AT_LENGTH)
+    worker = rig.start_worker(TEST_PRELOAD="deaf")
+    rig.submit(jobs.call, "deaf:fail_at_length", task="plain")
+    rig.noted("started")
+
+    worker.signal(signal.SIGTERM)
+    rig.noted("pool stops")
+    rig.release()
+
+    assert worker.wait() == 0
 
 
 @pytest.mark.core

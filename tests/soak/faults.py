@@ -137,6 +137,9 @@ def shut_down(soak, slot):
     span = {"from": began, "until": time.time()}
     soak.log("shutdown", host=slot.host, worker=worker.pid, exited=not worker.running, **span)
     if worker.running:
+        if soak.rig.kind == "celery":
+            worker.signal(signal.SIGUSR1)  # which has it log the stacks of its threads
+            yield 2
         worker.kill_all()
 
 

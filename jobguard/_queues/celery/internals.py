@@ -98,6 +98,7 @@ _BEFORE_POOL = (
 _WITH_CONSUMER = (
     Relied(CELERY, lambda consumer: consumer, ("on_unknown_task", "connection_errors", "conninfo", "hub")),
     Relied(CELERY, lambda consumer: consumer, ("on_task_message", "on_close", "event_dispatcher")),
+    Relied(CELERY, lambda consumer: consumer.blueprint, ("on_close",)),
     Relied(CELERY, "celery.worker.request:Request", ("_already_revoked", "time_limits", "on_success", "on_timeout")),
     Relied(
         CELERY,

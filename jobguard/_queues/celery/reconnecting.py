@@ -1,8 +1,9 @@
-"""Keeping the worker's account of its running tasks while it reconnects to the broker.
+"""Keeping the worker's account of its running tasks while it reconnects to the broker, or shuts down.
 
 Celery 5.3 then forgets all of the pool's tasks, and 5.7 those that it has not heard begin. Their processes would pass
 for idle: a new job could wait days behind one, the autoscaler could kill it, and nobody would hear how its task ended.
-Both versions also drop a result that is half read, after which that process is never heard again.
+Both versions also drop a result that is half read, after which that process is never heard again. At a shutdown,
+a process whose result nobody reads waits 30 s for that, or for ever if the result doesn't fit in its pipe.
 
 Everything here runs in the loop of the worker's main process.
 """
@@ -23,6 +24,7 @@ class Reconnecting:
         self._half_read: list[tuple[int, object, Any]] = []
         """For each such result: its pipe, its process, and the generator that has read the first part."""
         self._stock_close, consumer.on_close = consumer.on_close, self._on_close
+        consumer.blueprint.on_close = self._on_close  # which a shutdown calls
         if self._hub:
             self._stock_reset, self._hub.reset = self._hub.reset, self._reset_loop
 
