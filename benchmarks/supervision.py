@@ -75,7 +75,7 @@ def _busy(title: str, case: Case) -> None:
         record = rig.client.get(job_id)
         assert record.state == "running", record.message
         added = in_worker - when_idle
-        census = [process for process in supervision if gpu_census.__file__ in process.cmdline()]
+        census = [process for process in supervision if gpu_census.__file__ in " ".join(process.cmdline())]
         memory = _memory([process for process in supervision if process not in census])
         memory += f"; for the whole worker, {_memory(census)}" if census else ""
         show(
