@@ -1,4 +1,5 @@
 import os
+import resource
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -12,6 +13,12 @@ pytest.register_assert_rewrite("tests.dropin.sides", "tests.process.rigs")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """The libraries keep a few connections to each test's servers, and those add up to more than the usual 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 16384)), hard))
 
 
 def pytest_collection_modifyitems(items):

@@ -1,6 +1,5 @@
 """The private servers do what the other tests rely on."""
 
-import select
 import socket
 import subprocess
 import sys
@@ -20,6 +19,7 @@ from devtools.servers import (
     Unavailable,
     skip_if_unavailable,
 )
+from tests.support.waiting import is_readable
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_a_frozen_proxy_holds_back_bytes_and_the_close(proxied):
     proxy.freeze()
     near.sendall(b"late")
     near.close()
-    assert select.select([far], [], [], 0.3) == ([], [], [])
+    assert not is_readable(far, within=0.3)
     proxy.thaw()
     assert (far.recv(10), far.recv(10)) == (b"late", b"")
 

@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import os
 import pty
-import select
 import struct
 import subprocess
 import sys
@@ -13,7 +12,7 @@ import termios
 import pytest
 
 from tests.support.processes import Program, clean_environment, run_to_end, script
-from tests.support.waiting import PATIENCE, until
+from tests.support.waiting import PATIENCE, is_readable, until
 
 JOBGUARD = script("jobguard")
 
@@ -86,7 +85,7 @@ class Screen:
 
     @property
     def text(self):
-        while select.select([self._descriptor], [], [], 0)[0]:
+        while is_readable(self._descriptor):
             self._seen += os.read(self._descriptor, 65536)
         return self._seen.decode(errors="replace").replace("\r\n", "\n")
 

@@ -3,7 +3,6 @@
 import contextlib
 import http.server
 import os
-import select
 import shutil
 import sqlite3
 import subprocess
@@ -16,7 +15,7 @@ from tests.apps import jobs
 from tests.process.apps import acts, resources
 from tests.process.rigs import POOLS
 from tests.support.processes import ROOT
-from tests.support.waiting import PATIENCE, hold_for, is_alive, until
+from tests.support.waiting import PATIENCE, hold_for, is_alive, is_readable, until
 from tests.training.driving import needs
 
 pytestmark = pytest.mark.xdist_group("process-inheritance")
@@ -115,7 +114,7 @@ class Mirror(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         if self.path != "/None" and not self.server.asked.is_set():  # "None" comes from the set-up
             self.server.asked.set()
-            select.select([self.connection], [], [], PATIENCE)
+            is_readable(self.connection, within=PATIENCE)
         with contextlib.suppress(ConnectionError):
             self.wfile.write(f"HTTP/1.1 200 OK\r\nContent-Length: {len(self.path)}\r\n\r\n{self.path}".encode())
 

@@ -108,7 +108,10 @@ def _serve(line):
     """Returns only in a child, with the script that it is to run."""
     children = {}  # by pidfd: the pid, and the line on which its end is told
     while True:
-        for ready in select.select([line, *children], [], [])[0]:
+        poller = select.poll()  # `line` has the number that it had in the test's process, which select() may refuse
+        for descriptor in (line, *children):
+            poller.register(descriptor, select.POLLIN)
+        for ready, _ in poller.poll():
             if ready in children:
                 pid, answers = children.pop(ready)
                 os.close(ready)

@@ -1,4 +1,5 @@
 import os
+import select
 import time
 
 import psutil
@@ -37,3 +38,10 @@ def has_returned(pid):
         return not is_alive(pid) or not os.readlink(f"/proc/{pid}/fd/1").startswith("pipe:")
     except OSError:  # it has just exited
         return True
+
+
+def is_readable(file, within=0):
+    """By poll(), since a test's process comes to have descriptors above the 1,023 that select() takes."""
+    poller = select.poll()
+    poller.register(file, select.POLLIN)
+    return bool(poller.poll(within * 1000))
