@@ -108,7 +108,8 @@ def test_a_chord_ends_once_though_its_last_member_died_after_storing_its_result(
 
 def drain(rig):
     """Wait until the one slot has run all that has been sent so far."""
-    rig.result(rig.signature(jobs.echo, task="plain").apply_async(ignore_result=False).id)
+    rig.submit(jobs.count, "drained", task="plain")
+    until(lambda: "drained" in rig.lines("ran"), "the last task")  # its result may be ignored
 
 
 @pytest.mark.core
