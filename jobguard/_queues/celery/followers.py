@@ -2,7 +2,7 @@
 
 Celery sends the callbacks and the next step, stores the result, and only then tells the chord or calls the errbacks.
 Whoever does that may die or fail at any point, and a settler then carries on. So how far it has got is noted in the
-record, and little is done twice.
+record, and little is done twice. A settler's tries at the task's own hooks are counted there too.
 """
 
 from __future__ import annotations
@@ -31,6 +31,7 @@ UNSENDABLE = (TypeError, KeyError, EncodeError)
 NOT_SENT = "The job succeeded, but Celery then failed to send its callbacks, and recorded FAILURE."
 
 _SENT, _TOLD, _TRIES = "followers_sent", "followers_told", "errback_tries"
+_HOOK_TRIES = "hook_tries"
 _MOST_TRIES = 2
 _SEE_LOG = "The worker's log says why."
 
@@ -116,6 +117,16 @@ def fail(
         backend.store_result(request.id, error, state, traceback=trace, request=request)
     if not stored.settler_notes.get(_TOLD):
         _try_to_tell(store, stored, task, request, tell)
+
+
+def may_call_hooks(store: Store, stored: Stored) -> bool:
+    """A hook that always kills its process would have the step repeated for a day, and hold up `on_end` as long."""
+    tries = stored.settler_notes.get(_HOOK_TRIES, 0)
+    if tries >= _MOST_TRIES:
+        store.warn(stored.run, f"The task's hooks were given up after {tries} tries. {_SEE_LOG}")
+        return False
+    _note(store, stored, _HOOK_TRIES, tries + 1)
+    return True
 
 
 def _note(store: Store, stored: Stored, name: str, value: object) -> None:

@@ -23,7 +23,6 @@ from jobguard._queues.celery import broker, envelope, events, followers, interna
 from jobguard._queues.celery.envelope import Envelope
 from jobguard._queues.celery.internals import App, Keywords, Message, Producer, Task
 from jobguard._store import room
-from jobguard._store.outages import through_outage
 from jobguard._store.requests import Follows
 from jobguard._store.store import Step, Store
 from jobguard._store.stored import StepKind, Stored
@@ -31,7 +30,6 @@ from jobguard._store.stored import StepKind, Stored
 log = logging.getLogger("jobguard")
 
 _SMALL_MESSAGE = 64 << 10  # one that the worker itself can afford to decode
-_HOOK_TRIES, _MOST_HOOK_TRIES = "hook_tries", 2
 
 
 def revoke(task: Task, request: Context, ending: Ending, *, has_run: bool) -> None:
@@ -136,7 +134,7 @@ class CelerySettling:
             followers.fail(
                 self._store, stored, task, request, TaskRevokedError(str(ending)), None, state=states.REVOKED
             )
-            if not signals.task_revoked.receivers or self._may_call_hooks(stored):
+            if not signals.task_revoked.receivers or followers.may_call_hooks(self._store, stored):
                 announce_revoked(task, request, ending, has_run=bool(stored.attempts))
         elif then.tell in (Tell.SCHEDULED, Tell.FAILED_FOR_NOW):
             if work.stores_errors(task, request):
@@ -183,7 +181,7 @@ class CelerySettling:
         task.backend.mark_as_done(request.id, result, request, not work.ignores_result(task, request))
         followers.note_told(self._store, stored.run, stored.attempts, request, states.SUCCESS)
         events.send(task, request.hostname, request.id, "task-succeeded", result=None, runtime=None)
-        if not self._may_call_hooks(stored):
+        if not followers.may_call_hooks(self._store, stored):
             return
         _guardedly(task.on_success, result, request.id, request.args, request.kwargs)
         signals.task_success.send(sender=task, result=result)
@@ -200,7 +198,7 @@ class CelerySettling:
         trace = stack or info.traceback
         followers.fail(self._store, stored, task, request, error, trace, state=states.FAILURE)
         events.send(task, request.hostname, request.id, "task-failed", exception=repr(error), traceback=trace)
-        if not self._may_call_hooks(stored):
+        if not followers.may_call_hooks(self._store, stored):
             return
         call = {"args": request.args, "kwargs": request.kwargs}
         _guardedly(task.on_failure, error, request.id, request.args, request.kwargs, info)
@@ -213,18 +211,6 @@ class CelerySettling:
             **call,
         )
         _guardedly(task.after_return, states.FAILURE, error, request.id, request.args, request.kwargs, None)
-
-    def _may_call_hooks(self, stored: Stored) -> bool:
-        """A hook that always kills its process would have the step repeated for a day, and hold up `on_end` as long."""
-        tries = stored.settler_notes.get(_HOOK_TRIES, 0)
-        if tries >= _MOST_HOOK_TRIES:
-            self._store.warn(
-                stored.run, f"The task's hooks were given up after {tries} tries. The worker's log says why."
-            )
-            return False
-        # Celery has the ending by now, so a second try at this step would take the hooks for called.
-        through_outage(lambda: self._store.remark(stored.run, stored.attempts, {_HOOK_TRIES: tries + 1}))
-        return True
 
     def publish(self, step: Step) -> None:
         stored = step.stored
