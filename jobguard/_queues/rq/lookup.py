@@ -214,12 +214,13 @@ def _cancelling(store: Store, glance: Glance, stored: Stored | None) -> Cancelli
     if glance.status in ENDED and (stored is None or is_rerun):
         # It may have run and ended since `stored` was read.
         return store.read(glance.id) or _ended_unsupervised(glance)
+    # Such a job keeps the key that was noted above, so a later enqueue of the id need not be taken for it.
+    has_final_key = has_followed and glance.status in ("queued", "started")
     return Cancelling(
         glance.job if stored is None or is_rerun or not stored.scope else replace(glance.job, name=None),
         # A stock worker doesn't supervise an undecorated job, so it can't be said yet that it won't run.
         just_taken=glance.status == "started" and (stored is None or is_rerun or not stored.attempts),
-        # Its key is known and final, so a later enqueue of the id need not be taken for it.
-        queue_holds_it=not (has_followed and glance.status in ("queued", "started")),
+        queue_holds_it=not has_final_key,
         supersedes=stored.run if stored and is_rerun else None,
     )
 
