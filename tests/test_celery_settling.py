@@ -143,7 +143,24 @@ def test_an_errback_that_always_crashes_is_given_up_and_holds_up_no_on_end(celer
     assert "errbacks were given up" in " ".join(rig.client.get(sent.id).warnings)
 
 
-def test_so_is_that_of_a_chord(make_rig):
+@pytest.mark.core
+@pytest.mark.parametrize(
+    ("job", "job_id", "state"),
+    [(jobs.fail, "own", "failed"), (jobs.segfault, "dead", "crashed"), (jobs.fail, "settled_before-fail", "failed")],
+)
+def test_an_errback_whose_own_server_has_gone_is_called_once_and_holds_up_nothing(celery_rig, job, job_id, state):
+    rig = celery_rig
+    worker = start_striking_worker(rig, TEST_KILL_ALONE="1")
+
+    rig.signature(job).apply_async(task_id=job_id, link_error=rig.app.signature("cut-off errback"))
+
+    assert rig.noted("on_end")["state"] == state
+    drain(rig)
+    assert (rig.settled(job_id), rig.lines("errback")) == ("failed", ["is cut off"])
+    assert "The errback's own Redis has gone." in worker.log
+
+
+def test_nor_does_a_chords_errback_that_always_crashes(make_rig):
     rig = make_rig("celery", task_publish_retry=False)
     rig.start_worker()
 

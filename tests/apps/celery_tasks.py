@@ -1,3 +1,4 @@
+import redis
 from celery import Celery
 from kombu import Exchange, Queue
 
@@ -55,6 +56,11 @@ def make_app(settings):
     def crashing_errback(request, error, traceback):
         jobs.note("errback", "crashes")
         jobs.segfault()
+
+    @app.task(name="cut-off errback", shared=False)
+    def cut_off_errback(request, error, traceback):
+        jobs.note("errback", "is cut off")
+        raise redis.ConnectionError("The errback's own Redis has gone.")
 
     @app.task(name="errback", shared=False)
     def errback(request, error, traceback):

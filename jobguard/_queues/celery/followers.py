@@ -7,17 +7,21 @@ record, and little is done twice. A settler's tries at the task's own hooks are 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 
 from celery import states
 from celery.app.task import Context
+from celery.canvas import Signature
 from celery.exceptions import BackendError
 from kombu.exceptions import EncodeError, OperationalError
 
 from jobguard._model.errors import StoreUnavailable
+from jobguard._model.log_fields import mention
 from jobguard._queues.celery import internals, work
 from jobguard._queues.celery.internals import Keywords, Task
 from jobguard._store.outages import is_outage, through_outage
@@ -134,7 +138,7 @@ def _note(store: Store, stored: Stored, name: str, value: object) -> None:
 
 
 def _try_to_tell(store: Store, stored: Stored, task: Task, request: Context, tell: Callable[..., object]) -> None:
-    """An errback may raise or crash at every try of the step.
+    """An errback may crash at every try of the step.
 
     So the last try does without the task's own, which lets its chord and chain end. A chord's can't be left out.
     """
@@ -147,10 +151,26 @@ def _try_to_tell(store: Store, stored: Stored, task: Task, request: Context, tel
     outwait_claim(task, request)
     _note(store, stored, _TRIES, tries + 1)
     try:
-        tell(call_errbacks=tries < _MOST_TRIES)
+        with logging_errback_errors(request):
+            tell(call_errbacks=tries < _MOST_TRIES)
     except Exception as error:
         is_away = isinstance(error, OperationalError | BackendError) or task.backend.exception_safe_to_retry(error)
         if is_away or is_outage(error):
             _note(store, stored, _TRIES, tries)
         raise
     _note(store, stored, _TOLD, True)
+
+
+@contextlib.contextmanager
+def logging_errback_errors(request: Context) -> Iterator[None]:
+    """Around `mark_as_failure`, whose last act is to call the errbacks. Celery 5.7 logs an exception of theirs.
+
+    Celery 5.3 lets it through. One from the errback's own connection would then pass for an outage of the result
+    backend, and be waited out for ever.
+    """
+    try:
+        yield
+    except Exception as error:
+        if all(frame.f_code is not Signature.__call__.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
+            raise
+        log.exception("An errback of task %s raised an exception.", mention(request.id))

@@ -97,7 +97,8 @@ class _LeasedBackend:
 
         def once(*args: object, **kwargs: object) -> None:
             try:
-                attribute(*args, **kwargs)
+                with followers.logging_errback_errors(self._request):
+                    attribute(*args, **kwargs)
             except Exception as error:
                 cause = error.__cause__ or error.__context__  # which may be the job's own, that is being stored
                 if self._backend.exception_safe_to_retry(error) or (cause and is_outage(cause) and cause not in args):
