@@ -1,6 +1,5 @@
 import os
 import resource
-import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -32,13 +31,6 @@ def _no_outside_settings(monkeypatch):
     for name in os.environ:
         if name.startswith(("JOBGUARD_", "PYTHONUNBUFFERED")):
             monkeypatch.delenv(name)
-
-
-@pytest.fixture(autouse=True)
-def _no_earlier_outage():
-    """After a failure a sender notes no task of that name for some seconds, and the next test's may have the name."""
-    if publishing := sys.modules.get("jobguard._queues.celery.publishing"):
-        publishing._failed_at.clear()
 
 
 @pytest.fixture(autouse=True, scope="session")

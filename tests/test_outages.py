@@ -342,6 +342,22 @@ def test_with_records_in_a_redis_of_their_own_rq_jobs_stay_queued_while_it_is_aw
 
 
 @pytest.mark.core
+def test_a_task_that_is_sent_while_its_store_is_away_runs_and_costs_no_other_app_a_record(make_rig, tmp_path, caplog):
+    with RedisServer(tmp_path) as records:
+        cut_off = make_rig("celery", jobguard_redis_url=records.url)
+        records.stop()
+        unnoted = cut_off.submit(jobs.echo, 7)
+        other = make_rig("celery")
+
+        assert other.client.get(other.submit(jobs.echo)).state == "queued"
+
+        assert f"Task {unnoted} was sent, but has no record until a worker takes it." in caplog.text
+        records.start()
+        cut_off.start_worker()
+        assert cut_off.result(unnoted) == 7
+        assert jobguard.Client(records.url).wait(unnoted).state == "succeeded"
+
+
 def test_a_worker_that_has_not_yet_sent_a_heartbeat_gets_time_to_renew_after_a_restart(server):
     owner = absent_owner(server.url)
     Lease(owner, Job("first", "train"), Delivery("key"), Policy()).start()

@@ -19,6 +19,7 @@ from jobguard._model.errors import JobguardError
 from jobguard._model.log_fields import mention
 from jobguard._model.tags import Tags
 from jobguard._queues.celery import envelope, lookup, realms, routes
+from jobguard._queues.celery.internals import App
 from jobguard._store.requests import Follows, Job
 from jobguard._store.store import Store, new_token
 
@@ -32,7 +33,8 @@ SUPERVISES = "_jobguard_supervises"
 
 apps_by_task: dict[str, Any] = {}
 """The application of each guarded task that this process knows, by the task's name."""
-_failed_at: dict[str, float] = {}
+_failed_at: dict[tuple[App, str], float] = {}
+"""By the task's application, which decides the store, and its name."""
 _executions: weakref.WeakKeyDictionary[Context, str] = weakref.WeakKeyDictionary()
 
 
@@ -111,7 +113,7 @@ def _note(
     app, broker = apps_by_task[sender], headers.get(realms.HEADER)
     if broker and broker not in (*realms.written_to(app), *realms.read_from(app)):
         return  # that deployment may keep its records elsewhere, and one here would say `queued` for ever
-    if time.monotonic() - _failed_at.get(sender, -_REST) < _REST:
+    if _is_resting(app, sender):
         return
     expires_in = _expires_in(fields)
     try:
@@ -121,8 +123,12 @@ def _note(
         key, parent = headers[envelope.KEY], after.run if after else _execution()
         lookup.store_of(app).enqueued(job, key, expires_in=expires_in, sender=after and after.run, parent=parent)
     except JobguardError as error:
-        _failed_at[sender] = time.monotonic()
+        _failed_at[app, sender] = time.monotonic()
         log.warning("Task %s was sent, but has no record until a worker takes it. %s", mention(fields["id"]), error)
+
+
+def _is_resting(app: App, name: str) -> bool:
+    return time.monotonic() - _failed_at.get((app, name), -_REST) < _REST
 
 
 def _execution() -> str | None:
@@ -153,12 +159,12 @@ def _group_of_chain(body: Any) -> str | None:
 
 def _note_by_name(name: str, headers: dict[str, Any], body: Any) -> None:
     app, job_id = realms.sending_app(), envelope.fields_of(headers, body)["id"]
-    if app is None or time.monotonic() - _failed_at.get(name, -_REST) < _REST:
+    if app is None or _is_resting(app, name):
         return
     try:
         lookup.store_of(app).sent_by_name(Job(str(job_id), tags=headers[envelope.TAGS], sent=headers[envelope.SENT]))
     except JobguardError as error:
-        _failed_at[name] = time.monotonic()
+        _failed_at[app, name] = time.monotonic()
         log.warning("Task %s was sent, but its tags find it only once a worker takes it. %s", mention(job_id), error)
 
 
