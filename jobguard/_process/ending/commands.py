@@ -87,11 +87,14 @@ class _Told:
     SIGTERM if it outlasts its input, as the trainer in `yes | python train.py` does.
     """
 
-    def __init__(self) -> None:
-        self.awaited: list[int] = []
+    def __init__(self, outlasting: Set[str] = frozenset()) -> None:
+        self._outlasting = outlasting
+        """Pipes whose writer ends only after these commands, so that there is no waiting for a reader of one."""
+        self._awaited: list[int] = []
         self._fed: dict[int, str] = {}
         """Those that have had no signal, with the pipes that they read."""
         self._dry: set[int] = set()
+        """Those of them whose pipes had no writer left at the last look."""
         self._below: list[int] = []
         """A launcher may exit at once, and leave the writing to what it has started."""
         self._looked_at = time.monotonic()
@@ -100,29 +103,29 @@ class _Told:
         below, source = _below_shell(pid), _stdin(pid)
         self._below += inspection.descendants(pid)
         tree.send(pid, signal.SIGTERM)
-        self.awaited.append(pid)
+        self._awaited.append(pid)
         self.tell_each(below, source)
 
-    def tell_each(self, commands: list[int], shells_stdin: str, fed_by_shell: Set[str] = frozenset()) -> None:
-        written_to = (_pipes_among(commands) | fed_by_shell) - {shells_stdin}
+    def tell_each(self, commands: list[int], shells_stdin: str) -> None:
+        written_to = (_pipes_among(commands) | self._outlasting) - {shells_stdin}
         for pid, source in [(pid, _stdin(pid)) for pid in commands]:
             if source not in written_to:
                 self.tell(pid)
-            elif source not in fed_by_shell:
+            elif source not in self._outlasting:
                 self._fed[pid] = source
-                self.awaited.append(pid)
+                self._awaited.append(pid)
 
     def are_gone(self) -> bool:
         """Call it until it is true."""
-        self.awaited = list(filter(tree.is_alive, self.awaited))
+        self._awaited = list(filter(tree.is_alive, self._awaited))
         if self._fed and time.monotonic() - self._looked_at >= _DRAINING:
             self._looked_at = time.monotonic()
-            for pid in self._dry.intersection(self.awaited):
+            for pid in self._dry.intersection(self._awaited):
                 del self._fed[pid]
                 self.tell(pid)
-            written_to = _pipes_among([*self.awaited, *self._below])
+            written_to = _pipes_among([*self._awaited, *self._below])
             self._dry = {pid for pid, source in self._fed.items() if source not in written_to}
-        return not self.awaited
+        return not self._awaited
 
 
 def _below_shell(pid: int) -> list[int]:
@@ -148,10 +151,8 @@ class PausedShell:
         self._pid, self._signum = pid, signum
         tree.send(pid, signal.SIGSTOP)
         # One that reads from the shell itself, as after `exec > >(tee log)`, ends only once that has.
-        fed_by_shell = _pipes_written_by(pid)
-        self._told = _Told()
-        self._told.tell_each(_below_shell(pid), _stdin(pid), fed_by_shell)
-        self._told.awaited = [one for one in self._told.awaited if _stdin(one) not in fed_by_shell]
+        self._told = _Told(outlasting=_pipes_written_by(pid))
+        self._told.tell_each(_below_shell(pid), _stdin(pid))
         self.resume_if_done()
 
     def resume_if_done(self) -> bool:
