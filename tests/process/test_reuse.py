@@ -223,6 +223,21 @@ def test_an_alarm_handler_that_an_rq_job_sets_once_holds_for_every_job(rig, modu
     assert first == second
 
 
+@pytest.mark.parametrize("where", ["rq"])
+def test_an_rq_modules_alarm_handler_outlasts_one_that_a_job_sets(rig):
+    (rig.folder / "alarmed_twice.py").write_text(
+        "import os, signal\n"
+        "def of_module(*_): pass\n"
+        "signal.signal(signal.SIGALRM, of_module)\n"
+        "def run(): return os.getpid(), signal.signal(signal.SIGALRM, lambda *_: None).__name__\n"
+    )
+
+    first, second = (rig.queue.enqueue("alarmed_twice.run", meta={"jobguard_options": KEPT}).id for _ in "12")
+
+    assert rig.result(second) == rig.result(first)
+    assert rig.result(second)[1] == "of_module"
+
+
 @ON_EACH_QUEUE
 def test_a_job_does_not_start_in_the_scratch_folder_of_the_one_before(rig):
     first, second = (rig.answer(acts.move_to_scratch, **KEPT) for _ in range(2))

@@ -151,6 +151,18 @@ def test_so_is_a_cancel(rig):
 
 
 @pytest.mark.parametrize("where", ["rq"])
+def test_a_cancel_then_spares_a_later_enqueue_of_the_id(rig):
+    job_id = sent_again_during_its_hooks(rig)
+    rig.client.cancel(job_id)
+
+    rig.send(job_id, "guarded", [path_of(jobs.count), "later"], {})
+
+    rig.release(f"{job_id}-hook")
+    rig.drain()
+    assert (rig.lines("ran").count("later"), job_id in rig.lines("ran")) == (1, False)
+
+
+@pytest.mark.parametrize("where", ["rq"])
 def test_a_cancel_then_holds_for_a_scheduled_job_that_goes_on_to_its_queue(rig):
     job_id = rig.start(jobs.fail, hooks={"on_failure": [acts.hold_in_hook]})
     rig.noted(f"{job_id}-in-hook")
