@@ -377,6 +377,17 @@ def test_a_scripts_command_has_the_grace_to_save(alone, first):
     assert ("saved" in job.log, "went on" in job.log.replace("echo went on", "")) == (True, False)
 
 
+def test_so_has_one_in_a_subshell_that_reads_a_pipe_of_the_scripts(alone):
+    (alone.folder / "train.py").write_text(SAVES_SLOWLY)
+    script = f"exec 3< <(sleep 150); ({sys.executable} train.py <&3; true); true"
+    job = alone.start("run", "--grace", "600", "bash", "-c", script)
+    job.logged("ready")
+
+    job.signal(signal.SIGTERM)
+
+    assert (job.wait(), "saved" in job.log) == (143, True)
+
+
 def test_a_pipelines_reader_stays_for_a_trainer_that_has_outlived_its_launcher(alone):
     (alone.folder / "train.py").write_text(SAVES_SLOWLY)
     (alone.folder / "launch.py").write_text(

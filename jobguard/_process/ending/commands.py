@@ -87,9 +87,7 @@ class _Told:
     SIGTERM if it outlasts its input, as the trainer in `yes | python train.py` does.
     """
 
-    def __init__(self, outlasting: Set[str] = frozenset()) -> None:
-        self._outlasting = outlasting
-        """Pipes whose writer ends only after these commands, so that there is no waiting for a reader of one."""
+    def __init__(self) -> None:
         self._awaited: list[int] = []
         self._fed: dict[int, str] = {}
         """Those that have had no signal, with the pipes that they read."""
@@ -106,12 +104,13 @@ class _Told:
         self._awaited.append(pid)
         self.tell_each(below, source)
 
-    def tell_each(self, commands: list[int], shells_stdin: str) -> None:
-        written_to = (_pipes_among(commands) | self._outlasting) - {shells_stdin}
+    def tell_each(self, commands: list[int], shells_stdin: str, fed_by_shell: Set[str] = frozenset()) -> None:
+        """A command that reads from one of the pipes `fed_by_shell` is neither told nor waited for."""
+        written_to = (_pipes_among(commands) | fed_by_shell) - {shells_stdin}
         for pid, source in [(pid, _stdin(pid)) for pid in commands]:
             if source not in written_to:
                 self.tell(pid)
-            elif source not in self._outlasting:
+            elif source not in fed_by_shell:
                 self._fed[pid] = source
                 self._awaited.append(pid)
 
@@ -151,8 +150,8 @@ class PausedShell:
         self._pid, self._signum = pid, signum
         tree.send(pid, signal.SIGSTOP)
         # One that reads from the shell itself, as after `exec > >(tee log)`, ends only once that has.
-        self._told = _Told(outlasting=_pipes_written_by(pid))
-        self._told.tell_each(_below_shell(pid), _stdin(pid))
+        self._told = _Told()
+        self._told.tell_each(_below_shell(pid), _stdin(pid), fed_by_shell=_pipes_written_by(pid))
         self.resume_if_done()
 
     def resume_if_done(self) -> bool:
