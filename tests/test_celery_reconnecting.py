@@ -28,19 +28,50 @@ Message.ack = refuse
 FAILS_AT_LENGTH = """
 from celery.concurrency.prefork import TaskPool
 from tests.apps import jobs
-stop = TaskPool.on_stop
-TaskPool.on_stop = lambda pool: (jobs.note("pool stops"), stop(pool))
+stop = TaskPool.stop
+TaskPool.stop = lambda pool: (jobs.note("pool stops"), stop(pool))
 def fail_at_length():
     jobs.hold()
     raise ValueError("x" * 200_000)
 """
-HALTS_IN_A_LONG_RESULT = """
+NOTES_A_FULL_PIPE = """
 from billiard.connection import Connection
 from tests.apps import jobs
+send = Connection.send_offset
+def noting(self, data, offset):
+    sent = send(self, data, offset)
+    if offset + sent < len(data):
+        jobs.note("half")
+    return sent
+Connection.send_offset = noting
+"""
+LOGS_AS_IT_FORKS = """
+import io, os, sys, threading
+from celery.signals import worker_before_create_process
+is_writing, has_forked = threading.Event(), threading.Event()
+class Slow(io.FileIO):
+    def write(self, data):
+        is_writing.set()
+        has_forked.wait()
+        return super().write(data)
+sys.__stderr__ = io.TextIOWrapper(io.BufferedWriter(Slow(2, "w")))
+os.register_at_fork(after_in_parent=has_forked.set, after_in_child=lambda: setattr(Slow, "write", io.FileIO.write))
+@worker_before_create_process.connect
+def log(**_):
+    is_writing.clear(), has_forked.clear()
+    threading.Thread(target=lambda: print("a line", file=sys.__stderr__, flush=True)).start()
+    is_writing.wait()
+"""
+HALTS_IN_A_LONG_RESULT = """
+import fcntl, termios
+from billiard.connection import Connection
+from tests.apps import jobs
+from tests.support.waiting import until
 send = Connection._send
 def halting(self, data):
     send(self, data)
     if len(data) == 4:  # its length goes alone
+        until(lambda: not any(fcntl.ioctl(self.fileno(), termios.FIONREAD, bytes(4))), "the worker to read it")
         jobs.note("half")
         jobs._wait_for("rest")
 Connection._send = halting
@@ -119,7 +150,70 @@ def test_nor_does_a_shutdown_forget_a_task_that_is_not_yet_known_to_run(celery_r
 
 
 @pytest.mark.core
-def test_nor_is_the_process_of_a_job_taken_for_idle_as_the_pool_shrinks(celery_rig, proxy):
+def test_nor_one_that_is_half_written_to_its_process(celery_rig):
+    rig = celery_rig
+    (rig.folder / "noting.py").write_text(NOTES_A_FULL_PIPE + FAILS_AT_LENGTH)
+    worker = rig.start_worker(TEST_PRELOAD="noting")
+    rig.result(rig.submit(jobs.echo, task="plain"))  # so its process is up
+    pool = rig.frozen_pool(worker)
+    job_id = rig.submit(jobs.echo, "x" * 200_000)
+    rig.noted("half")
+
+    worker.signal(signal.SIGTERM)
+    rig.noted("pool stops")
+    pool.resume()
+
+    assert worker.wait() == 0
+    rig.start_worker()
+    assert [attempt.state for attempt in rig.wait(job_id).attempts] == ["succeeded"]
+
+
+@pytest.mark.core
+def test_nor_does_a_reconnection(celery_rig, proxy):
+    rig = celery_rig
+    (rig.folder / "noting.py").write_text(NOTES_A_FULL_PIPE)
+    worker = rig.start_worker(settings=through(proxy), TEST_PRELOAD="noting")
+    rig.result(rig.submit(jobs.echo, task="plain"))
+    pool = rig.frozen_pool(worker)
+    job_id = rig.submit(jobs.echo, "x" * 200_000)
+    rig.noted("half")
+
+    proxy.drop()
+    proxy.resume()
+    worker.logged("Connection to broker lost")
+    pool.resume()
+
+    assert rig.result(rig.submit(jobs.echo, "next")) == "next"
+    assert [attempt.state for attempt in rig.wait(job_id).attempts] == ["succeeded"]
+
+
+def test_a_shutdown_reads_a_result_that_was_half_read_when_the_broker_went(celery_rig, proxy):
+    rig = celery_rig
+    (rig.folder / "halting.py").write_text(HALTS_IN_A_LONG_RESULT + FAILS_AT_LENGTH)
+    worker = rig.start_worker(settings=through(proxy), TEST_PRELOAD="halting")
+    rig.release()
+    rig.submit(jobs.call, "halting:fail_at_length", task="plain")
+    rig.noted("half")
+    proxy.drop()
+    worker.logged("Cannot connect")
+
+    worker.signal(signal.SIGTERM)
+    rig.noted("pool stops")
+    rig.release("rest")
+
+    assert worker.wait() == 0
+
+
+def test_a_pools_process_that_is_forked_as_a_thread_logs_still_starts(celery_rig):
+    rig = celery_rig
+    (rig.folder / "logging_thread.py").write_text(LOGS_AS_IT_FORKS)
+    rig.start_worker(TEST_PRELOAD="logging_thread")
+
+    assert rig.result(rig.submit(jobs.echo, 7, task="plain")) == 7
+
+
+@pytest.mark.core
+def test_the_process_of_a_job_is_not_taken_for_idle_as_the_pool_shrinks(celery_rig, proxy):
     rig = celery_rig
     worker = rig.start_worker("--autoscale=3,0", settings=through(proxy), AUTOSCALE_KEEPALIVE="0.2")
     job_ids = [rig.submit(jobs.hold) for _ in range(2)]
@@ -142,7 +236,6 @@ def test_nor_is_a_slot_lost_with_a_result_that_was_half_read(celery_rig, proxy):
     worker = rig.start_worker(settings=through(proxy), TEST_PRELOAD="halting")
     rig.submit(jobs.fail, "long " * 5000)
     rig.noted("half")
-    until(lambda: rig.app.control.inspect([worker.name], timeout=2).ping(), "the worker's loop to read that half")
 
     proxy.drop()
     worker.logged("Connection to broker lost")

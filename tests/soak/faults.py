@@ -6,6 +6,7 @@ One whose repair has to wait yields again.
 import contextlib
 import signal
 import time
+from pathlib import Path
 
 import psutil
 
@@ -137,6 +138,10 @@ def shut_down(soak, slot):
     span = {"from": began, "until": time.time()}
     soak.log("shutdown", host=slot.host, worker=worker.pid, exited=not worker.running, **span)
     if worker.running:
+        for process in worker.family():
+            with contextlib.suppress(OSError, psutil.Error):
+                waits_in = Path(f"/proc/{process.pid}/wchan").read_text()
+                print(f"Left after a shutdown: {process.pid}, child of {process.ppid()}, in {waits_in}")
         if soak.rig.kind == "celery":
             worker.signal(signal.SIGUSR1)  # which has it log the stacks of its threads
             yield 2

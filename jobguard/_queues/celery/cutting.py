@@ -22,7 +22,7 @@ from jobguard._engine import in_slot
 from jobguard._model.errors import ConfigError
 from jobguard._process.plan import ShutdownFlag, Terms
 from jobguard._process.slots import Slots
-from jobguard._process.starting import holdings
+from jobguard._process.starting import forking, holdings
 from jobguard._process.starting.holdings import Holdings
 from jobguard._queues.celery import internals, lookup, process_init
 from jobguard._queues.celery.internals import Pool, Worker
@@ -158,6 +158,9 @@ class Cutter:
         """In the place of `worker_process_init`, which the prefork and solo pools send."""
         if self.pid is not None:  # someone else is sending it, perhaps in a job's process
             return send()
+        if self._pool == Pool.PREFORK:  # a process that replaces another is forked while our threads log and import
+            forking.unlock_streams()
+            forking.abandon_imports()
         self._sender = sender
         self._adopt()
         self._slots.cut(self._role())

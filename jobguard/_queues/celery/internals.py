@@ -13,6 +13,7 @@ import enum
 import functools
 import multiprocessing.util
 import os
+import select
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -49,6 +50,8 @@ Worker: TypeAlias = Any
 PoolJob: TypeAlias = Any
 """A `billiard.pool.ApplyResult`: a task as the prefork pool sees it."""
 PoolProcess: TypeAlias = Any
+Writer: TypeAlias = Any
+"""The generator that writes a task to a pool's process, as much at a time as its pipe takes."""
 Backend: TypeAlias = Any
 Traced: TypeAlias = Any
 """What a tracer returns: the result or an `ExceptionInfo`, whether it failed, the run time, and the result's text."""
@@ -109,12 +112,14 @@ _WITH_CONSUMER = (
     Relied(CELERY, instances_of("celery.worker.consumer.tasks:Tasks"), ("qos", "task_consumer")),
     Relied(CELERY, instances_of("celery.worker.autoscale:Autoscaler"), ("max_concurrency",)),
     Relied(CELERY, instances_of("celery.concurrency.base:BasePool"), ("options",)),
-    Relied(CELERY, "celery.concurrency.base:BasePool", ("num_processes", "did_start_ok", "_pool")),
+    Relied(CELERY, "celery.concurrency.base:BasePool", ("num_processes", "did_start_ok", "_pool", "on_stop")),
     Relied(
         CELERY,
         instances_of("celery.concurrency.asynpool:AsynPool"),
         ("_busy_workers", "_cache", "_fileno_to_outq", "outbound_buffer", "inqW_fd"),
     ),
+    Relied(CELERY, instances_of("celery.concurrency.asynpool:AsynPool"), ("_flush_writer", "_active_writers")),
+    Relied(CELERY, "celery.concurrency.asynpool", ("_get_job_writer",)),
     Relied(BILLIARD, "billiard.process:BaseProcess", ("_is_alive",)),
     Relied(BILLIARD, instances_of("billiard.pool:ApplyResult"), ("_job", "correlation_id")),
     Relied(BILLIARD, "billiard.pool:ApplyResult", ("_write_to",)),
@@ -275,6 +280,26 @@ class PreforkPool:
                 if is_alive:
                     self._pool._busy_workers.add(process.inqW_fd)
         return ids
+
+    def writers_of(self, sent: list[tuple[PoolJob, PoolProcess]]) -> list[tuple[PoolProcess, Writer]]:
+        from celery.concurrency import asynpool
+
+        return [(process, writer) for job, process in sent if (writer := asynpool._get_job_writer(job))]
+
+    def write_rest(self, process: PoolProcess, writer: Writer) -> None:
+        """Returns once the task is written, or the process has died."""
+        poller = select.poll()
+        with contextlib.suppress(StopIteration, OSError, EOFError):  # it is written, or the pipe has closed
+            while writer.gi_frame and process._is_alive():
+                poller.register(process.inqW_fd, select.POLLOUT)
+                if poller.poll(500):
+                    next(writer)
+        self._pool._active_writers.discard(writer)
+
+    def mend_flush(self) -> None:
+        """Celery 5.3's own `write_rest`, which it calls as it reconnects, never sees that the pipe has room."""
+        if self._pool:
+            self._pool._flush_writer = self.write_rest
 
     def processes_by_result_pipe(self) -> dict[int, PoolProcess]:
         return dict(self._pool._fileno_to_outq) if self._pool else {}
