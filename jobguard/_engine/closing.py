@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,13 +10,18 @@ from typing import TypeVar
 
 from redis import Redis
 
+from jobguard._engine.disposition import REFUSAL
 from jobguard._model.dispositions import Disposition
+from jobguard._model.log_fields import mention
 from jobguard._process.starting.running import RunningJob
 from jobguard._store import outages
 from jobguard._store.requests import Follows
 from jobguard._store.store import Store
+from jobguard._store.suspicion import Suspicion
 
+log = logging.getLogger("jobguard")
 T = TypeVar("T")
+Call = Callable[[], object]
 
 _SURELY_HELD = 2.0  # seconds after a renewal in which no lease can have been given up
 
@@ -52,16 +58,26 @@ class Closing:
     def through_outage(self, action: Callable[[], T], client: Redis | None = None) -> T:
         return outages.through_outage(action, self._give_up, client)
 
-    def write(self, action: Callable[[], object], client: Redis | None = None) -> bool:
-        """Write to the queue's own record. False if the worker was given up for lost, and a settler does that."""
+    def write(self, action: Call, client: Redis | None = None, probe: Call | None = None) -> bool:
+        """Write to the queue's own record, which is in `client`'s Redis. Or else `probe` raises while that is away.
+
+        False if it is left to a settler: the worker was given up for lost, or this one write keeps being refused.
+        """
+        suspicion = Suspicion(client, probe)
 
         def unless_taken() -> bool:
-            if time.monotonic() - self._renewed_at > _SURELY_HELD and self._was_taken():
+            if suspicion.refusal or (time.monotonic() - self._renewed_at > _SURELY_HELD and self._was_taken()):
                 return False
-            action()
+            with suspicion:
+                action()
             return True
 
-        return self.through_outage(unless_taken, client)
+        is_written = outages.through_outage(unless_taken, lambda: self._give_up() or suspicion.is_foreign, client)
+        if refusal := suspicion.refusal:
+            log.error("Job %s: %s", mention(self.grant.job_id), refusal)
+            self.warn(refusal)
+            self.through_outage(lambda: self.store.remark(self.grant.run, self.grant.number, {REFUSAL: refusal}))
+        return is_written
 
     def _was_taken(self) -> bool:
         """As opposed to held, or forgotten by Redis."""
@@ -86,8 +102,8 @@ class ClosingInJob(Closing):
         self._job.note_outage()
         return False
 
-    def write(self, action: Callable[[], object], client: Redis | None = None) -> bool:
-        return super().write(action, client) or self._job.abandon()  # the settler runs the hooks too
+    def write(self, action: Call, client: Redis | None = None, probe: Call | None = None) -> bool:
+        return super().write(action, client, probe) or self._job.abandon()  # the settler runs the hooks too
 
     def note_written(self) -> None:
         super().note_written()

@@ -17,6 +17,9 @@ from jobguard._model.states import NOT_RAM, Ending, State
 from jobguard._store.requests import Policy
 from jobguard._store.stored import Stored
 
+REFUSAL = "refusal"
+"""The note that tells a settler why an attempt could not write the queue's record."""
+
 _LONGEST_BACKOFF = 600.0
 _MOST_DOUBLINGS = 20
 
@@ -102,8 +105,11 @@ def _bad_news(rerun: Rerun) -> Tell:
     return {Rerun.NONE: Tell.FAILED, Rerun.QUEUE: Tell.FAILED_FOR_NOW}.get(rerun, Tell.SCHEDULED)
 
 
-def without_result() -> Disposition:
+def without_result(stored: Stored) -> Disposition:
     """For a job that has succeeded, if its result is gone: the queue must not hand callers a wrong one."""
+    if refusal := stored.settler_notes.get(REFUSAL):
+        message = f"The job succeeded, but its result is lost. {refusal}"
+        return Disposition(Ending(State.FAILED, "bad-result", message), Tell.FAILED)
     message = "The job succeeded, but its worker was lost before the queue had stored the result."
     return Disposition(Ending(State.ABORTED, "worker-lost", message), Tell.FAILED)
 

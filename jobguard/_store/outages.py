@@ -12,12 +12,14 @@ import math
 import re
 import socket
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import redis
 
 from jobguard._model.errors import StoreUnavailable
+from jobguard._model.text import one_line
 from jobguard._store import internals
 from jobguard._store.connection import address
 
@@ -48,7 +50,19 @@ def is_outage(error: BaseException) -> bool:
         return False
     kind = type(error).__name__  # older versions of redis-py lack some of these classes
     known = ("ReadOnlyError", "OutOfMemoryError", "ExecAbortError", "MasterDownError", "NoPermissionError")
-    return kind in known or bool(_REFUSALS.search(str(error)))
+    return kind in known or bool(_REFUSALS.search(gist(error)))
+
+
+def gist(error: BaseException) -> str:
+    """Without the command that redis-py quotes for a pipeline, which has a job's id and may have all of its result."""
+    return one_line(str(error).rpartition("of pipeline caused error: ")[2])
+
+
+def is_from_another(error: BaseException, client: redis.Redis) -> bool:
+    """Whether it was raised in a call to some other Redis, as an application's own code may make."""
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    called = {address(owner) for owner in owners if issubclass(type(owner), redis.Redis)}  # type: ignore[arg-type]
+    return bool(called) and address(client) not in called
 
 
 def _hang_up_if_demoted(client: redis.Redis, error: Exception) -> None:
@@ -78,7 +92,7 @@ def through_outage(
                 _hang_up_if_demoted(client, error)
             if not warned:
                 warned = True
-                log.warning("Waiting for Redis: %s", error)
+                log.warning("Waiting for Redis: %s", gist(error))
         time.sleep(0.25)
 
 

@@ -298,7 +298,7 @@ class Store:
 
     def check_writable(self) -> None:
         with outages.reaching(self.redis):
-            self.redis.set(f"{PREFIX}probe", 1, ex=1)
+            try_a_write(self.redis)
 
     def knows(self, job_ids: list[str]) -> set[str]:
         """Those of the ids that have a record."""
@@ -394,6 +394,12 @@ def _rebuilt(recipe: Callable[[], Redis]) -> Store:
 
 
 _MOST_STORES = 100  # an application may make a new credential provider for each of its clients
+
+
+def try_a_write(client: Redis) -> None:
+    client.set(f"{PREFIX}probe", 1, ex=1)
+
+
 _stores: dict[object, Store] = {}
 
 

@@ -164,7 +164,7 @@ class CelerySettling:
             followers.tell_rest(self._store, stored, task, request, meta)
             return
         if step.result is None:
-            ending = disposition.without_result().ending
+            ending = disposition.without_result(stored).ending
             self._store.warn(stored.run, ending.message)
             self._fail(task, request, stored, ending, None)
             return

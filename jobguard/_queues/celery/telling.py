@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from celery import states
 from celery.app.task import Context
+from celery.backends.redis import RedisBackend
 from celery.exceptions import Ignore, Reject, Retry
 
 from jobguard._engine.closing import Closing
@@ -18,7 +19,8 @@ from jobguard._model.states import State
 from jobguard._process.ending.outcome import Result, as_exception
 from jobguard._queues.celery import followers, publishing, settling
 from jobguard._queues.celery.internals import Backend, Task
-from jobguard._store.outages import is_outage
+from jobguard._store.outages import gist, is_outage
+from jobguard._store.store import try_a_write
 
 _FINAL = {"mark_as_done": states.SUCCESS, "mark_as_failure": states.FAILURE}
 
@@ -90,6 +92,13 @@ class _LeasedBackend:
     def __init__(self, backend: Backend, closing: Closing, request: Context) -> None:
         self._backend, self._closing, self._request = backend, closing, request
 
+    def _probe(self) -> None:
+        """Only a write tells whether a Redis is full. In any other backend one would leave a row behind."""
+        if isinstance(self._backend, RedisBackend):
+            try_a_write(self._backend.client)
+        else:
+            self._backend.get_task_meta(self._request.id, cache=False)
+
     def __getattr__(self, name: str) -> object:
         attribute = getattr(self._backend, name)
         if not name.startswith("mark_as_"):
@@ -102,12 +111,12 @@ class _LeasedBackend:
             except Exception as error:
                 cause = error.__cause__ or error.__context__  # which may be the job's own, that is being stored
                 if self._backend.exception_safe_to_retry(error) or (cause and is_outage(cause) and cause not in args):
-                    raise StoreUnavailable(f"Celery's result backend failed: {error!r}") from error
+                    raise StoreUnavailable(f"Celery's result backend failed: {gist(error)}") from error
                 raise
 
         def mark(*args: object, **kwargs: object) -> None:
             closing, grant = self._closing, self._closing.grant
-            if closing.write(lambda: once(*args, **kwargs)):
+            if closing.write(lambda: once(*args, **kwargs), probe=self._probe):
                 closing.note_written()
                 if state := _FINAL.get(name):
                     followers.note_told(closing.store, grant.run, grant.number, self._request, state)

@@ -155,7 +155,7 @@ class Completion:
         if then.tell == Tell.STOPPED:
             hooks.run_callback(self.worker, job, "stopped")
         if then.ending.state == State.SUCCEEDED:
-            reason = "The job succeeded, but RQ failed it: its success callback, or a decorator, raised."
+            reason = "The job succeeded, but RQ failed it: its success callback, a decorator or the worker raised."
             self._note_disagreement(closing, reason)
         elif self.was_called and (not then.own or self.result.error is None):
             text = jobs.error_text(then.ending, closing.stack)

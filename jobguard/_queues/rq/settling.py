@@ -104,7 +104,7 @@ class RqSettling:
         elif step.result is not None:
             self._succeed(worker, job, stored, job.serializer.loads(step.result))
         else:
-            then = disposition.without_result()
+            then = disposition.without_result(stored)
             self._store.warn(stored.run, then.ending.message)
             self._fail(worker, job, stored, then)
         if self._connection.ttl(worker.key) == -1:  # RQ's counters have just made this key anew
