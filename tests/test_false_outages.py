@@ -4,13 +4,20 @@ import sqlite3
 
 import pytest
 import redis
+from rq import Callback
 
 from jobguard._store.outages import is_outage
 from tests.apps import jobs
+from tests.support.waiting import hold_for
 
 IMPATIENT = """
 from jobguard._store import suspicion
+from celery import signals
+from tests.apps.jobs import note
 suspicion._LONGEST = 1
+signals.task_success.connect(lambda sender, **_: note("success", sender.request.id), weak=False)
+def called(job, *_):
+    note("callback", job.id)
 """
 COUNTS_IN_ITS_OWN_REDIS = """
 import redis
@@ -62,23 +69,55 @@ def test_until_then_it_waits_for_room(full_rig):
     assert not rig.wait(large).warnings
 
 
-def test_a_row_that_the_result_database_refuses_holds_up_no_other_job(make_rig, tmp_path):
-    path = tmp_path / "results.db"
+def rig_whose_database_refuses(make_rig, path, rows):
     rig = make_rig("celery", result_backend=f"db+sqlite:///{path}", result_backend_always_retry=False)
     assert rig.status("refused") == "PENDING"  # which has made the table
     sqlite3.connect(path).executescript(
-        "CREATE TRIGGER t BEFORE INSERT ON celery_taskmeta WHEN new.task_id = 'refused' "
+        f"CREATE TRIGGER t BEFORE INSERT ON celery_taskmeta WHEN new.task_id LIKE '{rows}' "
         "BEGIN SELECT RAISE(ABORT, 'value too long'); END"
     )
+    return rig
+
+
+@pytest.mark.parametrize("start_method", ["auto", "spawn"])
+def test_a_row_that_the_result_database_refuses_holds_up_no_other_job(make_rig, tmp_path, start_method):
+    rig = rig_whose_database_refuses(make_rig, path := tmp_path / "results.db", "refused")
     start_impatient_worker(rig)
 
-    rig.submit(jobs.echo, 7, job_id="refused")
+    sent = rig.signature(jobs.echo, 7, start_method=start_method)
+    sent.apply_async(task_id="refused", link=rig.app.signature("callback"))
 
     assert rig.result(rig.submit(jobs.echo, "next")) == "next"
     assert "value too long" in " ".join(rig.client.get("refused").warnings)
 
     sqlite3.connect(path).executescript("DROP TRIGGER t")
     assert rig.result("refused") == 7
+    rig.noted("on_end", 2)
+    rig.result(rig.submit(jobs.echo))
+    assert (rig.lines("callback"), rig.lines("success").count("refused")) == (["7"], 1)
+
+
+def test_a_database_that_refuses_every_row_is_waited_for(make_rig, tmp_path):
+    rig = rig_whose_database_refuses(make_rig, path := tmp_path / "results.db", "%")
+    worker = start_impatient_worker(rig)
+    large = rig.submit(jobs.return_large, 5)
+    worker.logged("Waiting for Redis")
+
+    hold_for(4, lambda: not rig.client.get(large).warnings)
+
+    sqlite3.connect(path).executescript("DROP TRIGGER t")
+    assert len(rig.result(large)) == 5 << 20
+
+
+def test_a_job_whose_result_is_given_up_has_only_the_callback_that_has_run(rq_rig):
+    rig = rq_rig
+    start_impatient_worker(rig)
+    leave_room_for(rig, 4)
+    callbacks = {name: Callback("impatient.called") for name in ("on_success", "on_failure")}
+
+    large = rig.submit(jobs.return_large, 8, enqueue=callbacks)
+
+    assert (rig.settled(large), rig.lines("callback")) == ("failed", [large])
 
 
 @pytest.mark.core

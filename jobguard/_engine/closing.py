@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from redis import Redis
 
-from jobguard._engine.disposition import REFUSAL
+from jobguard._engine.disposition import HOOKS_FOLLOW, REFUSAL
 from jobguard._model.dispositions import Disposition
 from jobguard._model.log_fields import mention
 from jobguard._process.starting.running import RunningJob
@@ -49,6 +49,9 @@ class Decision:
 
 
 class Closing:
+    _goes_on_to_hooks = True
+    """Whether the queue's code still calls them after a write that was left to a settler."""
+
     def __init__(self, store: Store, grant: Grant, decision: Decision, give_up: Callable[[], bool]) -> None:
         """`give_up` is asked after each try that an outage has made fail."""
         self.store, self.grant, self.disposition, self.stack = store, grant, decision.disposition, decision.stack
@@ -66,6 +69,7 @@ class Closing:
         suspicion = Suspicion(client, probe)
 
         def unless_taken() -> bool:
+            suspicion.back_off(self._give_up)
             if suspicion.refusal or (time.monotonic() - self._renewed_at > _SURELY_HELD and self._was_taken()):
                 return False
             with suspicion:
@@ -74,10 +78,14 @@ class Closing:
 
         is_written = outages.through_outage(unless_taken, lambda: self._give_up() or suspicion.is_foreign, client)
         if refusal := suspicion.refusal:
-            log.error("Job %s: %s", mention(self.grant.job_id), refusal)
-            self.warn(refusal)
-            self.through_outage(lambda: self.store.remark(self.grant.run, self.grant.number, {REFUSAL: refusal}))
+            self._note_refusal(refusal)
         return is_written
+
+    def _note_refusal(self, refusal: str) -> None:
+        log.error("Job %s: %s", mention(self.grant.job_id), refusal)
+        self.warn(refusal)
+        notes = {REFUSAL: refusal, HOOKS_FOLLOW: self._goes_on_to_hooks}
+        self.through_outage(lambda: self.store.remark(self.grant.run, self.grant.number, notes))
 
     def _was_taken(self) -> bool:
         """As opposed to held, or forgotten by Redis."""
@@ -93,6 +101,8 @@ class Closing:
 
 class ClosingInJob(Closing):
     """In the job's process, which waits for Redis for as long as its guardian lets it."""
+
+    _goes_on_to_hooks = False
 
     def __init__(self, store: Store, grant: Grant, decision: Decision, job: RunningJob) -> None:
         super().__init__(store, grant, decision, self._note_outage)

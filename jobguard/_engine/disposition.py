@@ -19,6 +19,8 @@ from jobguard._store.stored import Stored
 
 REFUSAL = "refusal"
 """The note that tells a settler why an attempt could not write the queue's record."""
+HOOKS_FOLLOW = "hooks_follow"
+"""The note that the attempt calls all of the queue's hooks in spite of that."""
 
 _LONGEST_BACKOFF = 600.0
 _MOST_DOUBLINGS = 20

@@ -20,6 +20,7 @@ from celery.canvas import Signature
 from celery.exceptions import BackendError
 from kombu.exceptions import EncodeError, OperationalError
 
+from jobguard._engine.disposition import HOOKS_FOLLOW, REFUSAL
 from jobguard._model.errors import StoreUnavailable
 from jobguard._model.log_fields import mention
 from jobguard._queues.celery import internals, work
@@ -54,7 +55,8 @@ def send(store: Store, stored: Stored, task: Task, request: Context, result: obj
     sends: list[tuple[object, Keywords]] = [(callback, {}) for callback in request.callbacks or ()]
     sends += [(request.chain[-1], {"chain": request.chain[:-1]})] if request.chain else []
     lineage = {"parent_id": request.id, "root_id": request.root_id or request.id}
-    done = stored.settler_notes.get(_SENT, 0)
+    # Celery had sent them all by the time that its own write was refused.
+    done = len(sends) if REFUSAL in stored.settler_notes else stored.settler_notes.get(_SENT, 0)
     for count, (signature, options) in enumerate(sends[done:], done + 1):
         task.app.signature(signature).apply_async((result,), **options, **lineage)
         _note(store, stored, _SENT, count)
@@ -125,6 +127,8 @@ def fail(
 
 def may_call_hooks(store: Store, stored: Stored) -> bool:
     """A hook that always kills its process would have the step repeated for a day, and hold up `on_end` as long."""
+    if stored.settler_notes.get(HOOKS_FOLLOW):
+        return False
     tries = stored.settler_notes.get(_HOOK_TRIES, 0)
     if tries >= _MOST_TRIES:
         store.warn(stored.run, f"The task's hooks were given up after {tries} tries. {_SEE_LOG}")

@@ -93,11 +93,13 @@ class _LeasedBackend:
         self._backend, self._closing, self._request = backend, closing, request
 
     def _probe(self) -> None:
-        """Only a write tells whether a Redis is full. In any other backend one would leave a row behind."""
+        """It has to be a write, since a server that is full or read-only still answers."""
         if isinstance(self._backend, RedisBackend):
             try_a_write(self._backend.client)
         else:
-            self._backend.get_task_meta(self._request.id, cache=False)
+            probe_id = f"jobguard-probe-{self._closing.grant.run}"
+            self._backend.store_result(probe_id, None, states.PENDING)
+            self._backend.forget(probe_id)
 
     def __getattr__(self, name: str) -> object:
         attribute = getattr(self._backend, name)

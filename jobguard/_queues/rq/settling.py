@@ -32,6 +32,10 @@ from jobguard._store.stored import Stored
 log = logging.getLogger("jobguard")
 
 
+def _have_hooks_run(stored: Stored) -> bool:
+    return any(stored.settler_notes.get(name) for name in ("hooks_ran", disposition.HOOKS_FOLLOW))
+
+
 class RqSettling:
     def __init__(self, store: Store, connection: Redis, worker: AnyWorker = None) -> None:
         """With a `worker`, its queues are settled, with its classes and handlers. Without, every queue."""
@@ -122,7 +126,7 @@ class RqSettling:
 
     def _succeed(self, worker: AnyWorker, job: Job, stored: Stored, result: object) -> None:
         internals.set_result(job, result)
-        if not stored.settler_notes.get("hooks_ran"):
+        if not _have_hooks_run(stored):
             hooks.run_callback(worker, job, "success", result)
         queue, execution = worker.queues[0], internals.execution_argument("handle_job_success", worker.execution)
         worker.handle_job_success(job=job, queue=queue, started_job_registry=queue.started_job_registry, **execution)
@@ -139,7 +143,7 @@ class RqSettling:
         if not is_final:  # the record says that RQ runs it again
             job.retries_left = job.retries_left or 1
         internals.mark_stopped(worker, job.id if then.tell == Tell.STOPPED else None)
-        if stored.settler_notes.get("hooks_ran"):
+        if _have_hooks_run(stored):
             log.debug("The callbacks of job %s are left out, since its own process has begun them.", mention(job.id))
         elif then.tell == Tell.STOPPED:
             hooks.run_callback(worker, job, "stopped")
