@@ -1,3 +1,4 @@
+import gc
 import os
 import resource
 
@@ -24,6 +25,12 @@ def pytest_configure():
 def pytest_collection_modifyitems(items):
     """The longest tests go first, so that none is left running alone at the end."""
     items.sort(key=lambda item: item.get_closest_marker("timeout") is None)
+
+
+def pytest_collection_finish():
+    """What has been imported by now stays, and is large, so the collector need not search it again and again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,7 @@ and streams. The benchmarks, the drills, and tests with TEST_FRESH_INTERPRETERS=
 import contextlib
 import ctypes
 import functools
+import gc
 import importlib
 import json
 import os
@@ -158,4 +159,5 @@ if __name__ == "__main__":
     sys.path[0] = os.path.dirname(sys.executable)
     for module in sys.argv[2:]:
         importlib.import_module(module)
+    gc.freeze()  # or each child would copy and search all of that at its first full collection, and again as it exits
     runpy.run_path(_serve(socket.socket(fileno=int(sys.argv[1]))), run_name="__main__")
