@@ -6,7 +6,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 from devtools.comparison import _report
 from devtools.comparison._columns import COLUMNS, Column
@@ -60,6 +60,9 @@ def _fill_cells(stage: Stage, rows: Sequence[Row], brief: bool) -> _report.Cells
             for row in longest_first
             for column in COLUMNS
         }
+        # The kernel may give a signal to another thread, and its handler then runs only once this one wakes.
+        while wait(futures.values(), timeout=0.2).not_done:
+            pass
     return {place: future.result() for place, future in futures.items()}
 
 
