@@ -119,7 +119,7 @@ def share(pid: int) -> Share | None:
     try:
         if not Abilities.rollup:
             return _share_by_psutil(psutil.Process(pid))
-        rollup = linux.read(f"/proc/{pid}/smaps_rollup")
+        rollup = _whole_rollup(pid)
         anonymous, shared = _kilobytes(rollup, "Pss_Anon"), _kilobytes(rollup, "Pss_Shmem")
         # The kernel doesn't split private pages by kind. What may be a file's is taken to be.
         files = _kilobytes(rollup, "Pss_File")
@@ -131,7 +131,7 @@ def share(pid: int) -> Share | None:
         if lazy_in_full:
             lazy = round(lazy_in_full * _own_part_of_lazily_freed(pid))
             # A fork since the first look has lowered our part of those pages, and the rest would pass for being in use.
-            anonymous = min(anonymous, _kilobytes(linux.read(f"/proc/{pid}/smaps_rollup"), "Pss_Anon"))
+            anonymous = min(anonymous, _kilobytes(_whole_rollup(pid), "Pss_Anon"))
         return Share(anonymous, shared, max(0, anonymous - lazy - private), in_full, lazy, lazy_in_full)
     except (OSError, ValueError, psutil.Error):
         return None
@@ -172,6 +172,22 @@ def mapped_twice(pid: int) -> int:
             last_file, reach, largest = file, 0, 0
         twice, reach, largest = twice + min(size, largest), max(reach, end), max(size, largest)
     return twice
+
+
+def _whole_rollup(pid: int) -> str:
+    """Linux 6.1 can leave a mapping out if the process maps or unmaps anything during the read.
+
+    Without its lazily freed pages, a healthy job would seem to fill its container. So a sum that falls well short of
+    the kernel's running count is read again. That count is approximate, and the process may just have grown.
+    """
+    reads = []
+    for _ in range(3):
+        rollup = linux.read(f"/proc/{pid}/smaps_rollup")
+        reads.append((anonymous := _kilobytes(rollup, "Anonymous"), rollup))
+        counted = resident(pid)
+        if not counted or counted.anonymous - anonymous < max(16 << 20, anonymous // 16):
+            return rollup
+    return max(reads)[1]
 
 
 def _share_by_psutil(process: psutil.Process) -> Share:

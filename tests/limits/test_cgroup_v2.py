@@ -64,7 +64,7 @@ def start_where_all_die_together(start, container, *, cgroups=False):
 def test_what_was_freed_lazily_does_not_fill_a_container(start, make_container):
     worker = start_where_all_die_together(start, make_container(600 * MIB))
     job = worker.submit(jobs.free_lazily, 100, 8)
-    worker.heard("held")
+    until(lambda: (worker.folder / "held").exists() or job.ended, "the job to fill its container")
 
     job.sampled_again()
     worker.release()

@@ -1,6 +1,11 @@
-"""The guardian on a system that refuses it things."""
+"""The guardian on a system that refuses it things, or misinforms it."""
 
+import mmap
+import os
+
+from jobguard._process import inspection, linux
 from tests.limits import jobs
+from tests.limits.jobs import MIB
 from tests.support.waiting import is_alive
 
 NO_THREADS_IN_GUARDIANS = """
@@ -39,3 +44,15 @@ def test_with_no_subreaper_a_process_that_was_seen_is_still_cleared(start):
 
     assert job.wait().ending == ("succeeded", None)
     assert not is_alive(pid)
+
+
+def test_a_sum_that_has_missed_a_mapping_is_read_again(monkeypatch):
+    """As Linux 6.1 can give one. The kernel here is made to, by answering first with a sum from before the mapping."""
+    path, read = f"/proc/{os.getpid()}/smaps_rollup", linux.read
+    stale = [read(path)]
+    with mmap.mmap(-1, 200 * MIB, flags=mmap.MAP_PRIVATE) as mapping:
+        mapping[:: mmap.PAGESIZE] = bytes(len(mapping) // mmap.PAGESIZE)
+        mapping.madvise(mmap.MADV_FREE)
+        monkeypatch.setattr(linux, "read", lambda asked: stale.pop() if asked == path and stale else read(asked))
+
+        assert inspection.share(os.getpid()).lazily_freed > 100 * MIB
