@@ -358,6 +358,7 @@ def test_a_task_that_is_sent_while_its_store_is_away_runs_and_costs_no_other_app
         assert jobguard.Client(records.url).wait(unnoted).state == "succeeded"
 
 
+@pytest.mark.core
 def test_a_worker_that_has_not_yet_sent_a_heartbeat_gets_time_to_renew_after_a_restart(server):
     owner = absent_owner(server.url)
     Lease(owner, Job("first", "train"), Delivery("key"), Policy()).start()
