@@ -393,13 +393,11 @@ def _rebuilt(recipe: Callable[[], Redis]) -> Store:
     return store_for(recipe())
 
 
-_MOST_STORES = 100  # an application may make a new credential provider for each of its clients
-
-
 def try_a_write(client: Redis) -> None:
     client.set(f"{PREFIX}probe", 1, ex=1)
 
 
+_MOST_STORES = 100  # an application may make a new credential provider for each of its clients
 _stores: dict[object, Store] = {}
 
 
