@@ -8,6 +8,7 @@ the worker's loop, and Celery's callbacks free them, from whichever thread the p
 from __future__ import annotations
 
 import enum
+import functools
 import logging
 import math
 import os
@@ -314,10 +315,7 @@ class Claims:
             if parked:  # it is still there, and would be found again at once
                 self.rooms.put_off_look(_AFTER_REJECTION)
                 return NotClaimed.DROP
-            failure = rejected_ending(error).error()
-            self.in_background(
-                lambda: task.backend.mark_as_failure(lease.job.id, failure, None, kept.request(task.app))
-            )
+            self.in_background(functools.partial(settling.fail_unrecorded, task, kept, rejected_ending(error)))
             return NotClaimed.DROP
         except StoreUnavailable as error:
             log.debug("Task %s[%s] waits, since it could not be claimed: %s", task.name, lease.mention, error)

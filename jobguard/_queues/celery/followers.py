@@ -83,11 +83,13 @@ def note_told(store: Store, run: str, attempt: int, request: Context, state: str
 
 
 def outwait_claim(task: Task, request: Context) -> None:
-    """Before a settler tells a chord. The job's process may have died with the claim on its body, and until that lapses
-    Celery leaves the body to the claim's holder.
+    """Before a chord may be told for a second time. The first try may have died with the claim on its body, and until
+    that lapses Celery leaves the body to the claim's holder.
+
+    Sleeping for the claim's TTL would not do. Redis keeps a key through its last millisecond, and by its own clock.
     """
-    if request.chord:
-        time.sleep(internals.chord_claim_left(task.backend, request.group))
+    while internals.is_chord_claimed(task.backend, request):
+        time.sleep(0.1)
 
 
 def tell_rest(store: Store, stored: Stored, task: Task, request: Context, meta: Keywords) -> None:

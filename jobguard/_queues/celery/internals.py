@@ -207,12 +207,11 @@ def pickles_results(backend: Backend) -> bool:
     return is_database and not hasattr(backend, "_decode_stored_result")
 
 
-def chord_claim_left(backend: Backend, group_id: str) -> float:
-    """On Redis, Celery 5.7 lets the member that claims it send a chord's body. The seconds until that claim lapses."""
-    if not hasattr(backend, "_chord_claim_extend_script"):
-        return 0
-    key = backend.get_key_for_group(group_id, ".c")
-    return 0 if backend.client.get(key) in (None, b"done", "done") else max(0, int(backend.client.pttl(key)) / 1000)
+def is_chord_claimed(backend: Backend, request: Context) -> bool:
+    """On Redis, Celery 5.7 lets the member that claims it send a chord's body. A claim lapses after some seconds."""
+    if not (request.chord and request.group and hasattr(backend, "_chord_claim_extend_script")):
+        return False
+    return backend.client.get(backend.get_key_for_group(request.group, ".c")) not in (None, b"done", "done")
 
 
 def default_task_class(app: App) -> object:

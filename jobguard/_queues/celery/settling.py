@@ -64,6 +64,13 @@ def is_lone(task: Task, message: Message) -> bool:
     return not (task.app.conf.result_extended or isinstance(task.backend, RPCBackend))
 
 
+def fail_unrecorded(task: Task, message: Envelope, ending: Ending) -> None:
+    """Tell Celery of a job that has no record for a settler to go by. It is safe to repeat."""
+    request = message.request(task.app)
+    followers.outwait_claim(task, request)
+    task.backend.mark_as_failure(request.id, ending.error(), None, request)
+
+
 def revoke_at_once(task: Task, message: Envelope, stored: Stored) -> bool:
     """Tell Celery of a job that was stopped as it waited, in the worker's loop as Celery does for a revoked task.
 

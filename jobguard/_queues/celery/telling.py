@@ -17,7 +17,7 @@ from jobguard._model.dispositions import Tell
 from jobguard._model.errors import StoreUnavailable
 from jobguard._model.states import State
 from jobguard._process.ending.outcome import Result, as_exception
-from jobguard._queues.celery import followers, publishing, settling
+from jobguard._queues.celery import followers, internals, publishing, settling
 from jobguard._queues.celery.internals import Backend, Task
 from jobguard._store.outages import gist, is_outage
 from jobguard._store.store import try_a_write
@@ -108,6 +108,9 @@ class _LeasedBackend:
 
         def once(*args: object, **kwargs: object) -> None:
             try:
+                # The last try may have made the claim and lost the answer. Celery would then never send the body.
+                if name in _FINAL and internals.is_chord_claimed(self._backend, self._request):
+                    raise StoreUnavailable("An earlier claim on the task's chord has yet to lapse.")
                 with followers.logging_errback_errors(self._request):
                     attribute(*args, **kwargs)
             except Exception as error:
