@@ -293,3 +293,17 @@ def test_a_waiting_rq_job_with_an_odd_name_is_found_by_the_name_that_it_shows(ma
     rig.submit(jobs.echo)
 
     assert [record.id for record in rig.client.list_jobs(name=rig.client.get(wanted).name)] == [wanted]
+
+
+def test_a_later_warning_hides_no_earlier_one_and_they_are_bounded(server):
+    ended(server, "warned")
+    client, store = jobguard.Client(server.url), absent_owner(server.url).store
+    run, many = store.read("warned").run, [f"Try {number} failed." for number in range(30)]
+
+    for text in ("Its result is lost.", 'Its "hooks"\nwere given up.', "Its result is lost.", "Its result is lost."):
+        store.warn(run, text)
+    assert client.get("warned").warnings == ("Its result is lost.", 'Its "hooks"\nwere given up.')
+
+    for text in many:
+        store.warn(run, text)
+    assert client.get("warned").warnings[2:] == (*many[:8], many[-1])

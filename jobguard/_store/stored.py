@@ -366,6 +366,7 @@ class Stored:
         attempts = tuple(attempt_from(data) for number in numbers if (data := self.attempt_data(number)))
         last = attempts[-1] if attempts else Attempt(0, self.state)
         cancel = self.json("cancel")
+        of_the_run = (*(self.json("earlier_warnings") or ()), fields.get("warning"))
         silent = self.now - float(fields["beat"]) if self.is_held else 0
         return JobRecord(
             id=self.id,
@@ -382,7 +383,7 @@ class Stored:
             progress=last.progress,
             cancel=cancel and _cancel_from(cancel),
             attempts=attempts,
-            warnings=last.evidence.warnings + ((fields["warning"],) if "warning" in fields else ()),
+            warnings=last.evidence.warnings + tuple(dict.fromkeys(filter(None, of_the_run))),
             hook=self.hook,
             created_at=moment(self.created_at),
             ended_at=moment(self.ended_at),

@@ -6,7 +6,7 @@ local LEASES, EXPIRIES = PREFIX .. 'leases', PREFIX .. 'expiries'
 local SCOPES, STATS, ENDINGS = PREFIX .. 'scopes', PREFIX .. 'stats', PREFIX .. 'endings'
 
 local LIVE = {queued = true, running = true, stopping = true}
-local KEPT_DELIVERIES, KEPT_ENDINGS, KEPT_CHANGES = 50, 10000, 50
+local KEPT_DELIVERIES, KEPT_ENDINGS, KEPT_CHANGES, KEPT_WARNINGS = 50, 10000, 50, 10
 local KEPT_SUPERSEDED = 600  -- seconds, for a notification that is still to be sent
 local KEPT_FORBIDDING = 365 * 86400
 local DURATION_BUCKETS = {1, 10, 60, 600, 3600, 14400, 86400, 345600}
@@ -188,6 +188,19 @@ local function grow(job, grown)
     if given[name] ~= 'none' and (given[name] or 0) < value then options[name] = value end
   end
   if next(options) then override(job, {kind = 'grow', options = options}) end
+end
+
+-- Release 1 reads only `warning`, which is the latest. The first are kept too, since they tend to name the cause.
+local function warn(job, text)
+  local latest, listed = unpack(call('HMGET', run_key(job.run), 'warning', 'earlier_warnings'))
+  local earlier = cjson.decode(listed or '[]')
+  local is_new = latest and latest ~= text
+  for _, one in ipairs(earlier) do is_new = is_new and one ~= latest end
+  if is_new and #earlier < KEPT_WARNINGS then
+    earlier[#earlier + 1] = latest
+    set(job, {earlier_warnings = cjson.encode(earlier)})
+  end
+  set(job, {warning = text})
 end
 
 -- Add to what a settler has to know of the latest attempt.

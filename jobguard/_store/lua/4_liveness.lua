@@ -14,7 +14,7 @@ local function give_up(job, how)
   if phase == 'closing' then return offer(job, 'write') end
   job.is_lost = true  -- not stored. The ending's reason may be that of a stop which was under way.
   if decided then
-    set(job, {warning = 'The worker was lost after the job had ended, so its hooks may not all have run.'})
+    warn(job, 'The worker was lost after the job had ended, so its hooks may not all have run.')
     return end_attempt(job, decided.ending, decided.next, decided)
   end
 

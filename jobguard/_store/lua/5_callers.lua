@@ -225,6 +225,6 @@ end
 
 function ops.warn()
   local job = load(args.run)
-  if job then call('HSET', run_key(job.run), 'warning', args.text) end
+  if job then warn(job, args.text) end
   return 1
 end
