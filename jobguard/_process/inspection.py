@@ -137,10 +137,11 @@ def share(pid: int) -> Share | None:
         return None
 
 
-def lazily_freed(pid: int) -> int | None:
-    """`Share.lazily_freed_in_full` alone, which takes no look into each mapping."""
+def anonymous_and_lazily_freed(pid: int) -> tuple[int, int] | None:
+    """`Share`'s two figures in full, which take no look into each mapping. Both are of the same mappings."""
     try:
-        return _kilobytes(linux.read(f"/proc/{pid}/smaps_rollup"), "LazyFree")
+        rollup = linux.read(f"/proc/{pid}/smaps_rollup")
+        return _kilobytes(rollup, "Anonymous"), _kilobytes(rollup, "LazyFree")
     except (OSError, ValueError):
         return None
 

@@ -9,7 +9,7 @@ from subprocess import PIPE
 import pytest
 
 from jobguard._process import inspection, linux
-from jobguard._process.watching import memory
+from jobguard._process.watching import container, memory
 from tests.limits import jobs
 from tests.limits.bench import until
 from tests.limits.jobs import MIB
@@ -110,6 +110,67 @@ def test_nor_does_it_count_when_the_job_forks_in_mid_reading(monkeypatch):
 
     assert forked
     assert share.anonymous - share.lazily_freed < 20 * MIB
+
+
+# It prints as it starts to give the pages back, and has at most 16 MiB in use at any time.
+GIVES_BACK_WHEN_TOLD = """
+import mmap, os, sys
+for how in sys.stdin:
+    mapping = mmap.mmap(-1, 256 << 20, flags=mmap.MAP_PRIVATE)
+    mapping.madvise(mmap.MADV_NOHUGEPAGE)
+    for start in range(0, len(mapping), 16 << 20):
+        mapping[start : start + (16 << 20) : mmap.PAGESIZE] = bytes((16 << 20) // mmap.PAGESIZE)
+        mapping.madvise(mmap.MADV_FREE, start, 16 << 20)
+    print(flush=True)
+    mapping.close() if how == "unmap\\n" else os._exit(0)
+"""
+
+
+def looks_as_pages_are_given_back(how, look):
+    """Pages that the kernel is taking back are in its counters, and in no mapping."""
+    for _ in range(5):
+        with subprocess.Popen([sys.executable, "-c", GIVES_BACK_WHEN_TOLD], stdin=PIPE, stdout=PIPE, bufsize=0) as job:
+            job.stdin.write(f"{how}\n".encode())
+            job.stdin.close()
+            job.stdout.readline()
+            yield look(job.pid)
+            while job.poll() is None:
+                yield look(job.pid)
+
+
+@pytest.mark.skipif(not inspection.Abilities.rollup, reason="needs smaps_rollup")
+@pytest.mark.parametrize("how", ["unmap", "exit"])
+def test_nor_does_it_count_while_it_is_being_given_back(how):
+    def is_over(pid):
+        meter = memory.Meter(pid)
+        meter._inherited = inspection.Resident(0, 0)  # it is no fork of this process
+        return meter.read([pid], 64 * MIB).over
+
+    assert not any(looks_as_pages_are_given_back(how, is_over))
+
+
+@pytest.mark.skipif(not inspection.Abilities.rollup, reason="needs smaps_rollup")
+def test_nor_does_it_seem_to_fill_a_container_while_it_is_being_unmapped(tmp_path):
+    ceiling = container.Ceiling(str(tmp_path), 2, 300 * MIB, kills_everything=True)
+
+    def in_use(pid):
+        (tmp_path / "cgroup.procs").write_text(f"{pid}\n")
+        freed = ceiling.lazily_freed(enough=300 * MIB)
+        return (inspection.resident(pid) or inspection.Resident(0, 0)).anonymous - freed
+
+    assert max(looks_as_pages_are_given_back("unmap", in_use)) < 64 * MIB
+
+
+def test_nor_is_a_container_full_while_one_of_its_processes_is_exiting(tmp_path):
+    ceiling = container.Ceiling(str(tmp_path), 2, 300 * MIB, kills_everything=True)
+    with subprocess.Popen(["cat"], stdin=PIPE) as process:
+        (tmp_path / "cgroup.procs").write_text(f"{process.pid}\n")
+        assert ceiling.lazily_freed(enough=MIB) == 0
+
+        process.stdin.close()
+        until(lambda: not inspection.resident(process.pid), "it to let go of its memory")
+
+        assert ceiling.lazily_freed(enough=MIB) > MIB
 
 
 def test_nor_does_it_hide_what_the_forks_that_share_it_hold(start):

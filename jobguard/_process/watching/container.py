@@ -93,11 +93,20 @@ class Ceiling:
             return 0
 
     def lazily_freed(self, enough: int) -> int:
-        """The true figure, or as much of it as is enough. It takes a look at every page."""
+        """The true figure, or as much of it as is enough. It takes a look at every page.
+
+        Pages that the kernel is taking back count too. They are still charged, but in no mapping that we can look at.
+        """
         total = 0
         for pid in self._pids():
-            if total <= enough and (share := inspection.share(pid)):
-                total += share.lazily_freed
+            if total > enough:
+                break
+            before, share, after = inspection.resident(pid), inspection.share(pid), inspection.resident(pid)
+            if before and share and after:
+                being_unmapped = min(before.anonymous, after.anonymous) - share.anonymous_in_full
+                total += share.lazily_freed + max(0, being_unmapped)
+            elif not after and inspection.identity(pid):  # it is exiting, and nothing tells with how much
+                return enough + 1
         return total
 
     def _pids(self) -> Iterator[int]:

@@ -74,10 +74,14 @@ class Meter:
 
     def _is_over_alone(self, pid: int, threshold: int) -> bool:
         """This takes a look into one process, where an exact reading takes two into each."""
-        excess = self._added_by(pid) - threshold
-        if excess > self._lazily_freed.get(pid, 0) and (lazy := inspection.lazily_freed(pid)) is not None:
-            self._lazily_freed[pid] = lazy
-        return excess > self._lazily_freed.get(pid, 0)
+        if self._added_by(pid) - self._lazily_freed.get(pid, 0) <= threshold:
+            return False
+        # The cheap counter still has the pages of a mapping that is being unmapped, which may all be lazily freed ones.
+        if figures := inspection.anonymous_and_lazily_freed(pid):
+            anonymous, self._lazily_freed[pid] = figures
+        else:  # we may not look into it, or it has just ended
+            anonymous = (inspection.resident(pid) or Resident(0, 0)).anonymous
+        return anonymous - self._lazily_freed.get(pid, 0) - self._inherited.anonymous > threshold
 
     def _added_by(self, pid: int) -> int:
         return self._last[pid].anonymous - self._inherited.anonymous
