@@ -2,10 +2,7 @@
 
 import pytest
 from celery import chord, group
-from celery.app.task import Context
-from celery.backends.redis import RedisBackend
 
-from jobguard._queues.celery import followers
 from tests.apps import jobs
 from tests.support.striking import has_struck, start_striking_worker
 from tests.support.waiting import until
@@ -107,48 +104,6 @@ def test_a_chord_ends_once_though_its_last_member_died_after_storing_its_result(
     drain(rig)
     assert has_struck(rig, job_id)
     assert rig.lines("callback") == ["[1, 2]"]
-
-
-needs_chord_claims = pytest.mark.skipif(
-    not hasattr(RedisBackend, "_chord_claim_extend_script"), reason="needs a Celery that claims a chord's body"
-)
-LOSES_AN_ANSWER = """
-import os, redis
-from celery.backends.redis import CHORD_PART_RETURN_LUA
-from redis.commands.core import Script
-call = Script.__call__
-def lose_once(script, *args, **kwargs):
-    answer = call(script, *args, **kwargs)
-    if script.script == CHORD_PART_RETURN_LUA and not os.path.exists("lost"):
-        open("lost", "w").close()
-        raise redis.ConnectionError("Connection closed by server.")
-    return answer
-Script.__call__ = lose_once
-"""
-
-
-@needs_chord_claims
-def test_a_claim_on_a_chord_is_outwaited_to_its_last_millisecond(celery_rig):
-    task, request = celery_rig.app.tasks["guarded"], Context(chord={"task": "callback"}, group="claimed")
-    client, key = task.backend.client, task.backend.get_key_for_group(request.group, ".c")
-
-    for _ in range(50):
-        assert client.set(key, "the dead member's", nx=True, px=5)
-        followers.outwait_claim(task, request)
-
-
-@needs_chord_claims
-def test_a_chord_ends_though_its_last_member_lost_the_answer_to_its_claim(celery_rig):
-    rig = celery_rig
-    (rig.folder / "losing.py").write_text(LOSES_AN_ANSWER)
-    rig.start_worker_importing("losing")
-
-    chord([rig.signature(jobs.echo, 1)], app=rig.app)(rig.app.signature("callback"))
-
-    rig.noted("on_end")
-    drain(rig)
-    assert (rig.folder / "lost").exists()
-    assert rig.lines("callback") == ["[1]"]
 
 
 def drain(rig):

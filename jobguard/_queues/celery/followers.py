@@ -8,9 +8,7 @@ record, and little is done twice. A settler's tries at the task's own hooks are 
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
-import time
 import traceback
 from collections.abc import Callable, Iterator
 
@@ -23,7 +21,7 @@ from kombu.exceptions import EncodeError, OperationalError
 from jobguard._engine.disposition import HOOKS_FOLLOW, REFUSAL
 from jobguard._model.errors import StoreUnavailable
 from jobguard._model.log_fields import mention
-from jobguard._queues.celery import internals, work
+from jobguard._queues.celery import chords, work
 from jobguard._queues.celery.internals import Keywords, Task
 from jobguard._store.outages import is_outage, through_outage
 from jobguard._store.store import Store
@@ -64,11 +62,7 @@ def send(store: Store, stored: Stored, task: Task, request: Context, result: obj
 
 def reopen_chain(task: Task, request: Context) -> None:
     """Celery gives a task's failure to the rest of its chain, which is to run after all if the task is resumed."""
-    steps = list(request.chain or ())
-    while steps:
-        step = steps.pop()
-        if step.get("subtask_type") == "chord" and (body := step["kwargs"].get("body")):
-            steps.append(body)
+    for step in chords.steps_after(request):
         if (step_id := step["options"].get("task_id")) and task.backend.get_state(step_id) in states.PROPAGATE_STATES:
             task.backend.store_result(step_id, None, states.PENDING)
 
@@ -80,16 +74,6 @@ def note_told(store: Store, run: str, attempt: int, request: Context, state: str
             store.remark(run, attempt, {_TOLD: True})
     except StoreUnavailable as error:  # at worst they are told twice, which is no reason to hold up the hooks
         log.debug("Could not note that the followers of task %s have been told: %s", request.id, error)
-
-
-def outwait_claim(task: Task, request: Context) -> None:
-    """Before a chord may be told for a second time. The first try may have died with the claim on its body, and until
-    that lapses Celery leaves the body to the claim's holder.
-
-    Sleeping for the claim's TTL would not do. Redis keeps a key through its last millisecond, and by its own clock.
-    """
-    while internals.is_chord_claimed(task.backend, request):
-        time.sleep(0.1)
 
 
 def tell_rest(store: Store, stored: Stored, task: Task, request: Context, meta: Keywords) -> None:
@@ -105,6 +89,7 @@ def tell_rest(store: Store, stored: Stored, task: Task, request: Context, meta: 
         else:
             trace = meta.get("traceback")
             backend.mark_as_failure(request.id, meta["result"], trace, request, call_errbacks=call_errbacks)
+        chords.see_through(backend, request, state, meta["result"])
 
     _try_to_tell(store, stored, task, request, tell)
 
@@ -114,11 +99,13 @@ def fail(
 ) -> None:
     """A settler's `mark_as_failure`."""
     backend, stores = task.backend, work.stores_errors(task, request)
-    tell = functools.partial(
-        backend.mark_as_failure, request.id, error, trace, request, store_result=stores, state=state
-    )
+
+    def tell(*, call_errbacks: bool) -> None:
+        backend.mark_as_failure(request.id, error, trace, request, stores, call_errbacks, state)
+        chords.see_through(backend, request, state, error)
+
     if not _wait_on_ending(request, state):
-        tell()
+        tell(call_errbacks=True)
         return
     if stores:  # by itself first, so that a backend which is away costs the errbacks no try
         _note(store, stored, _TRIES, stored.settler_notes.get(_TRIES, 0))  # for `tell_rest`, should we die now
@@ -154,7 +141,6 @@ def _try_to_tell(store: Store, stored: Stored, task: Task, request: Context, tel
         return
     if tries == _MOST_TRIES and request.errbacks:
         store.warn(stored.run, f"The task's errbacks were given up after {tries} tries. {_SEE_LOG}")
-    outwait_claim(task, request)
     _note(store, stored, _TRIES, tries + 1)
     try:
         with logging_errback_errors(request):

@@ -207,11 +207,15 @@ def pickles_results(backend: Backend) -> bool:
     return is_database and not hasattr(backend, "_decode_stored_result")
 
 
-def is_chord_claimed(backend: Backend, request: Context) -> bool:
-    """On Redis, Celery 5.7 lets the member that claims it send a chord's body. A claim lapses after some seconds."""
-    if not (request.chord and request.group and hasattr(backend, "_chord_claim_extend_script")):
-        return False
-    return backend.client.get(backend.get_key_for_group(request.group, ".c")) not in (None, b"done", "done")
+def claims_chords(backend: Backend) -> bool:
+    """On Redis, Celery 5.7 lets the member that claims a chord send its body. A claim lapses after some seconds."""
+    return hasattr(backend, "_chord_claim_extend_script")
+
+
+def is_chord_claimed(backend: Backend, group_id: str) -> bool:
+    """A chord that has failed keeps its claim, but not its size."""
+    claim, size = backend.client.mget([backend.get_key_for_group(group_id, suffix) for suffix in (".c", ".s")])
+    return size is not None and claim not in (None, b"done", "done")
 
 
 def default_task_class(app: App) -> object:

@@ -19,7 +19,17 @@ from jobguard._model.dispositions import Tell
 from jobguard._model.records import JobRecord
 from jobguard._model.states import Ending, State
 from jobguard._process.ending.outcome import describe
-from jobguard._queues.celery import broker, envelope, events, followers, internals, publishing, task_options, work
+from jobguard._queues.celery import (
+    broker,
+    chords,
+    envelope,
+    events,
+    followers,
+    internals,
+    publishing,
+    task_options,
+    work,
+)
 from jobguard._queues.celery.envelope import Envelope
 from jobguard._queues.celery.internals import App, Keywords, Message, Producer, Task
 from jobguard._store import room
@@ -66,9 +76,9 @@ def is_lone(task: Task, message: Message) -> bool:
 
 def fail_unrecorded(task: Task, message: Envelope, ending: Ending) -> None:
     """Tell Celery of a job that has no record for a settler to go by. It is safe to repeat."""
-    request = message.request(task.app)
-    followers.outwait_claim(task, request)
-    task.backend.mark_as_failure(request.id, ending.error(), None, request)
+    request, error = message.request(task.app), ending.error()
+    task.backend.mark_as_failure(request.id, error, None, request)
+    chords.see_through(task.backend, request, states.FAILURE, error)
 
 
 def revoke_at_once(task: Task, message: Envelope, stored: Stored) -> bool:
@@ -184,8 +194,8 @@ class CelerySettling:
             ending = Ending(State.FAILED, "exception", f"Its callbacks can't be sent ({describe(error)}).")
             self._fail(task, request, stored, ending, None)
             return
-        followers.outwait_claim(task, request)
         task.backend.mark_as_done(request.id, result, request, not work.ignores_result(task, request))
+        chords.see_through(task.backend, request, states.SUCCESS, result)
         followers.note_told(self._store, stored.run, stored.attempts, request, states.SUCCESS)
         events.send(task, request.hostname, request.id, "task-succeeded", result=None, runtime=None)
         if not followers.may_call_hooks(self._store, stored):

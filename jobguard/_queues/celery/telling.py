@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import sys
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from jobguard._model.dispositions import Tell
 from jobguard._model.errors import StoreUnavailable
 from jobguard._model.states import State
 from jobguard._process.ending.outcome import Result, as_exception
-from jobguard._queues.celery import followers, internals, publishing, settling
+from jobguard._queues.celery import chords, followers, publishing, settling
 from jobguard._queues.celery.internals import Backend, Task
 from jobguard._store.outages import gist, is_outage
 from jobguard._store.store import try_a_write
@@ -91,6 +92,7 @@ class _LeasedBackend:
 
     def __init__(self, backend: Backend, closing: Closing, request: Context) -> None:
         self._backend, self._closing, self._request = backend, closing, request
+        self._has_failed = False
 
     def _probe(self) -> None:
         """It has to be a write, since a server that is full or read-only still answers."""
@@ -103,27 +105,36 @@ class _LeasedBackend:
 
     def __getattr__(self, name: str) -> object:
         attribute = getattr(self._backend, name)
-        if not name.startswith("mark_as_"):
-            return attribute
+        return functools.partial(self._mark, name) if name.startswith("mark_as_") else attribute
 
-        def once(*args: object, **kwargs: object) -> None:
+    def _mark(self, name: str, /, *args: object, **kwargs: object) -> None:
+        closing, backend, request = self._closing, self._backend, self._request
+        if not self._write(lambda: getattr(backend, name)(*args, **kwargs)):
+            return
+        state = str(kwargs.get("state", _FINAL[name])) if name in _FINAL else None
+        # A hook may call these too, in its own way. Celery gives the task's id first, and then its result.
+        is_celerys = len(args) > 1 and args[0] == request.id
+        if state and is_celerys and chords.members_ended(backend, request, state):
+            # As a write of its own, so that an outage here calls no errback again.
+            see_through = functools.partial(chords.see_through, backend, request, state, args[1])
+            if not self._write(lambda: see_through(is_repeat=self._has_failed)):
+                return
+        closing.note_written()
+        if state:
+            followers.note_told(closing.store, closing.grant.run, closing.grant.number, request, state)
+
+    def _write(self, write: Callable[[], object]) -> bool:
+        own = sys.exc_info()[1]  # the job's own exception, if that is being stored
+
+        def once() -> None:
             try:
-                # The last try may have made the claim and lost the answer. Celery would then never send the body.
-                if name in _FINAL and internals.is_chord_claimed(self._backend, self._request):
-                    raise StoreUnavailable("An earlier claim on the task's chord has yet to lapse.")
                 with followers.logging_errback_errors(self._request):
-                    attribute(*args, **kwargs)
+                    write()
             except Exception as error:
-                cause = error.__cause__ or error.__context__  # which may be the job's own, that is being stored
-                if self._backend.exception_safe_to_retry(error) or (cause and is_outage(cause) and cause not in args):
+                self._has_failed = True
+                cause = error.__cause__ or error.__context__
+                if self._backend.exception_safe_to_retry(error) or (cause and is_outage(cause) and cause is not own):
                     raise StoreUnavailable(f"Celery's result backend failed: {gist(error)}") from error
                 raise
 
-        def mark(*args: object, **kwargs: object) -> None:
-            closing, grant = self._closing, self._closing.grant
-            if closing.write(lambda: once(*args, **kwargs), probe=self._probe):
-                closing.note_written()
-                if state := _FINAL.get(name):
-                    followers.note_told(closing.store, grant.run, grant.number, self._request, state)
-
-        return mark
+        return self._closing.write(once, probe=self._probe)
