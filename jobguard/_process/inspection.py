@@ -225,6 +225,15 @@ def thread_count(pid: int) -> int | None:
         return None
 
 
+def is_exiting(pid: int) -> bool:
+    """It has let go of its memory, which the kernel is still freeing. One whose main thread alone has ended is not."""
+    try:
+        threads = [tid for tid in os.listdir(f"/proc/{pid}/task") if _stat(f"/proc/{pid}/task/{tid}/stat")[0] != "Z"]
+    except (OSError, IndexError):
+        return False
+    return bool(threads) and not any(resident(int(tid)) for tid in threads)
+
+
 def cpu_time(pid: int) -> float:
     """Its own and that of the children that it has reaped. 0 for a process that has ended."""
     try:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from subprocess import PIPE
 
+import psutil
 import pytest
 
 from jobguard._process import inspection, linux
@@ -149,28 +150,40 @@ def test_nor_does_it_count_while_it_is_being_given_back(how):
     assert not any(looks_as_pages_are_given_back(how, is_over))
 
 
+def container_of(pid, folder):
+    (folder / "cgroup.procs").write_text(f"{pid}\n")
+    return container.Ceiling(str(folder), 2, 300 * MIB, kills_everything=True)
+
+
 @pytest.mark.skipif(not inspection.Abilities.rollup, reason="needs smaps_rollup")
 def test_nor_does_it_seem_to_fill_a_container_while_it_is_being_unmapped(tmp_path):
-    ceiling = container.Ceiling(str(tmp_path), 2, 300 * MIB, kills_everything=True)
-
     def in_use(pid):
-        (tmp_path / "cgroup.procs").write_text(f"{pid}\n")
-        freed = ceiling.lazily_freed(enough=300 * MIB)
+        freed = container_of(pid, tmp_path).lazily_freed(enough=300 * MIB)
         return (inspection.resident(pid) or inspection.Resident(0, 0)).anonymous - freed
 
     assert max(looks_as_pages_are_given_back("unmap", in_use)) < 64 * MIB
 
 
 def test_nor_is_a_container_full_while_one_of_its_processes_is_exiting(tmp_path):
-    ceiling = container.Ceiling(str(tmp_path), 2, 300 * MIB, kills_everything=True)
-    with subprocess.Popen(["cat"], stdin=PIPE) as process:
-        (tmp_path / "cgroup.procs").write_text(f"{process.pid}\n")
-        assert ceiling.lazily_freed(enough=MIB) == 0
+    def has_room(pid):
+        return container_of(pid, tmp_path).lazily_freed(enough=1024 * MIB) > 1024 * MIB
 
-        process.stdin.close()
-        until(lambda: not inspection.resident(process.pid), "it to let go of its memory")
+    until(lambda: any(list(looks_as_pages_are_given_back("exit", has_room))), "a look during an exit")
 
-        assert ceiling.lazily_freed(enough=MIB) > MIB
+
+ENDS_ITS_MAIN_THREAD = """
+import ctypes, os, threading
+threading.Thread(target=lambda: (os.read(0, 1), os._exit(0))).start()
+ctypes.CDLL(None).pthread_exit(None)
+"""
+
+
+@pytest.mark.parametrize("code", ["", ENDS_ITS_MAIN_THREAD], ids=["zombie", "threads"])
+def test_a_process_that_is_done_exiting_or_has_other_threads_makes_no_room(tmp_path, code):
+    with subprocess.Popen([sys.executable, "-c", code], stdin=PIPE) as process:
+        until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_ZOMBIE, "its main thread to end")
+
+        assert container_of(process.pid, tmp_path).lazily_freed(enough=MIB) == 0
 
 
 def test_nor_does_it_hide_what_the_forks_that_share_it_hold(start):

@@ -105,7 +105,7 @@ class Ceiling:
             if before and share and after:
                 being_unmapped = min(before.anonymous, after.anonymous) - share.anonymous_in_full
                 total += share.lazily_freed + max(0, being_unmapped)
-            elif not after and inspection.identity(pid):  # it is exiting, and nothing tells with how much
+            elif not after and inspection.is_exiting(pid):  # nothing tells with how much
                 return enough + 1
         return total
 
