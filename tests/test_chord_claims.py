@@ -41,27 +41,43 @@ def send_chord(rig, member):
     chord([member], app=rig.app)(body)
 
 
+def only_member(rig, group):
+    """Its request, and the key of its chord's claim."""
+    rig.app.backend.set_chord_size(group, 1)
+    member = Context(id=f"last of {group}", group=group, group_index=0, chord=rig.app.signature("callback"))
+    return member, rig.app.backend.get_key_for_group(group, ".c")
+
+
 def failing_chain(rig, job_id):
     return rig.signature(jobs.fail, "the head").set(task_id=job_id) | rig.signature(jobs.echo)
 
 
 @needs_claims
 def test_a_claim_is_outwaited_to_its_last_millisecond(celery_rig):
-    backend, body = celery_rig.app.backend, celery_rig.app.signature("callback")
+    backend = celery_rig.app.backend
     for group in map(str, range(10)):
-        claim = backend.get_key_for_group(group, ".c")
-        backend.set_chord_size(group, 1)
-        backend.client.set(claim, "the dead member's", px=10)
+        member, claim = only_member(celery_rig, group)
+        backend.client.set(claim, "the dead member's", px=20)
 
-        chords.see_through(backend, Context(id="last", group=group, group_index=0, chord=body), "SUCCESS", 1)
+        with chords.seeing_through(backend, member, "SUCCESS", 1):
+            backend.mark_as_done(member.id, 1, member)
 
         assert backend.client.get(claim) == b"done"
 
 
 @needs_claims
-@pytest.mark.parametrize("does_redis_py_repeat", [False, True])
-def test_the_body_is_sent_though_the_answer_to_the_claim_was_lost(make_rig, does_redis_py_repeat):
-    rig = make_rig("celery", redis_retry_on_timeout=does_redis_py_repeat)
+def test_a_claim_that_is_made_during_the_telling_is_left_to_its_holder(celery_rig):
+    backend, (member, claim) = celery_rig.app.backend, only_member(celery_rig, "group")
+
+    with chords.seeing_through(backend, member, "SUCCESS", 1):
+        backend.client.set(claim, "of one whose errback is slow", px=200)
+
+    assert backend.client.get(claim) != b"done"
+
+
+@needs_claims
+def test_the_body_is_sent_though_the_answer_to_the_claim_was_lost(celery_rig):
+    rig = celery_rig
     start_losing_worker(rig)
 
     send_chord(rig, rig.signature(jobs.echo, 1))

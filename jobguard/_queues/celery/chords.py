@@ -7,6 +7,7 @@ step has not been marked as failed, which the first telling does before it tells
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Iterator
 
@@ -26,23 +27,29 @@ def steps_after(request: Context) -> Iterator[Keywords]:
             steps.append(body)
 
 
-def members_ended(backend: Backend, request: Context, state: str) -> list[Context]:
-    """The members of chords that end as the task does, if the backend is one that needs `see_through`."""
-    if not internals.claims_chords(backend):
-        return []
+@contextlib.contextmanager
+def seeing_through(backend: Backend, request: Context, state: str, result: object) -> Iterator[None]:
+    """Around `mark_as_done` or `mark_as_failure`. The backend counts a member once, however often it is told.
+
+    Only a claim from before this telling is outwaited. A later one is that of a member which is still at work, and it
+    may lapse during a slow errback, which would then be called twice.
+    """
+
+    def was_told(member: Context) -> bool:
+        is_marked = member is not request and backend.get_state(member.id) in states.PROPAGATE_STATES
+        return is_marked or internals.is_chord_claimed(backend, member.group)
+
+    repeats = list(filter(was_told, _members_ended(request, state))) if internals.claims_chords(backend) else []
+    yield
+    for member in repeats:
+        # Sleeping for the claim's TTL would not do: Redis keeps a key through its last millisecond.
+        while internals.is_chord_claimed(backend, member.group):
+            time.sleep(0.1)
+        backend.on_chord_part_return(member, state, result)
+
+
+def _members_ended(request: Context, state: str) -> list[Context]:
+    """The members of chords that end as the task does."""
     later = [] if state == states.SUCCESS else [step["options"] for step in steps_after(request)]
     members = [request, *(Context(one, id=one.get("task_id"), group=one.get("group_id")) for one in later)]
     return [member for member in members if member.chord and member.id and member.group]
-
-
-def see_through(backend: Backend, request: Context, state: str, result: object, *, is_repeat: bool = True) -> None:
-    """Call it after `mark_as_done` or `mark_as_failure`. The backend counts a member once, however often it is told.
-
-    Even a first telling can leave a claim behind, since redis-py may repeat a command by itself.
-    """
-    for member in members_ended(backend, request, state):
-        if is_repeat or internals.is_chord_claimed(backend, member.group):
-            # Sleeping for the claim's TTL would not do: Redis keeps a key through its last millisecond.
-            while internals.is_chord_claimed(backend, member.group):
-                time.sleep(0.1)
-            backend.on_chord_part_return(member, state, result)

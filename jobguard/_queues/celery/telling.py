@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import sys
@@ -92,7 +93,6 @@ class _LeasedBackend:
 
     def __init__(self, backend: Backend, closing: Closing, request: Context) -> None:
         self._backend, self._closing, self._request = backend, closing, request
-        self._has_failed = False
 
     def _probe(self) -> None:
         """It has to be a write, since a server that is full or read-only still answers."""
@@ -109,32 +109,24 @@ class _LeasedBackend:
 
     def _mark(self, name: str, /, *args: object, **kwargs: object) -> None:
         closing, backend, request = self._closing, self._backend, self._request
-        if not self._write(lambda: getattr(backend, name)(*args, **kwargs)):
-            return
         state = str(kwargs.get("state", _FINAL[name])) if name in _FINAL else None
         # A hook may call these too, in its own way. Celery gives the task's id first, and then its result.
         is_celerys = len(args) > 1 and args[0] == request.id
-        if state and is_celerys and chords.members_ended(backend, request, state):
-            # As a write of its own, so that an outage here calls no errback again.
-            see_through = functools.partial(chords.see_through, backend, request, state, args[1])
-            if not self._write(lambda: see_through(is_repeat=self._has_failed)):
-                return
-        closing.note_written()
-        if state:
-            followers.note_told(closing.store, closing.grant.run, closing.grant.number, request, state)
-
-    def _write(self, write: Callable[[], object]) -> bool:
-        own = sys.exc_info()[1]  # the job's own exception, if that is being stored
 
         def once() -> None:
             try:
-                with followers.logging_errback_errors(self._request):
-                    write()
+                with contextlib.ExitStack() as around:
+                    around.enter_context(followers.logging_errback_errors(request))
+                    if state and is_celerys:
+                        around.enter_context(chords.seeing_through(backend, request, state, args[1]))
+                    getattr(backend, name)(*args, **kwargs)
             except Exception as error:
-                self._has_failed = True
-                cause = error.__cause__ or error.__context__
-                if self._backend.exception_safe_to_retry(error) or (cause and is_outage(cause) and cause is not own):
+                cause = error.__cause__ or error.__context__  # which may be the job's own, that is being stored
+                if backend.exception_safe_to_retry(error) or (cause and is_outage(cause) and cause not in args):
                     raise StoreUnavailable(f"Celery's result backend failed: {gist(error)}") from error
                 raise
 
-        return self._closing.write(once, probe=self._probe)
+        if closing.write(once, probe=self._probe):
+            closing.note_written()
+            if state:
+                followers.note_told(closing.store, closing.grant.run, closing.grant.number, request, state)
