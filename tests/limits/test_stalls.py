@@ -15,6 +15,26 @@ def test_progress_or_output_from_any_process_keeps_a_job_alive(start):
     assert [job.wait().state for job in active] == ["succeeded"] * 3
 
 
+# To the guardian, a sleep is the same as a pause of its container. It lets the job go on two samples later.
+PAUSES_IN_A_SAMPLE = """
+import itertools, pathlib, time
+from jobguard._process.watching.memory_watch import MemoryWatch
+sample, count = MemoryWatch._sample, itertools.count()
+def pausing(self, now):
+    number = next(count) if self.limits.stall_timeout else None
+    if number == 0:
+        time.sleep(4.5)
+    if number == 2:
+        pathlib.Path("go").touch()
+    return sample(self, now)
+MemoryWatch._sample = pausing
+"""
+
+
+def test_a_pause_that_begins_while_memory_is_sampled_is_no_stall(start):
+    assert start(setup=PAUSES_IN_A_SAMPLE).run(jobs.hold, stall_timeout=4).ending == ("succeeded", None)
+
+
 def test_a_stall_records_the_stack_of_every_thread(start):
     end = start(setup=WAITS_FOR_STACK).run(jobs.deadlock, stall_timeout=3)
 

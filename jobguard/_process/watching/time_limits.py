@@ -50,7 +50,8 @@ class TimeLimits:
         if process.stack is None and limits.stall_timeout:  # a command may have been suspended, by Ctrl-Z
             frozen = frozen or inspection.is_stopped(process.tree.root)
         if page[shared_page.PULSE] or volume != self._volume or frozen:
-            page[shared_page.PULSE], self._volume, self._active_at = 0, volume, now
+            # `now` may be from before the pause.
+            page[shared_page.PULSE], self._volume, self._active_at = 0, volume, time.monotonic()
         if limits.max_runtime and age >= limits.max_runtime:
             message = f"Ran past its max_runtime of {format_duration(limits.max_runtime)}."
             stopper.ask(Ending(State.TIMEOUT, "runtime", message), limits.grace)

@@ -362,7 +362,8 @@ class Watch:
         return True
 
     def _check_time(self, now: float) -> None:
-        gap, self.turned_at = _idle_clock() - self.turned_at, _idle_clock()
+        turned_before, self.turned_at = self.turned_at, _idle_clock()  # one reading, so that no pause falls between two
+        gap = self.turned_at - turned_before
         if self.phase == Phase.FUNCTION:
             self.time.check_function(now, self.limits, frozen=gap > _FROZEN)
             self._check_gpu(now)
