@@ -8,19 +8,17 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import signal
 from collections.abc import Set
 from typing import NamedTuple
 
 import psutil
 
-from jobguard._process import linux
+from jobguard._process import linux, mappings
+from jobguard._process.mappings import kilobytes
 
 _PF_FORKNOEXEC = 0x40
 _FEW_FAULTS = 64  # a real fork of Python takes hundreds before it runs a line
-# A mapping's addresses, offset, device and inode, and a few lines further down its resident size.
-_SHARED_MAPPING = re.compile(r"^(\w+)-(\w+) ...s (\w+) (\S+ \d+).*\n(?:.*\n)*?Rss: +(\d+)", re.MULTILINE)
 
 
 def _offers(path: str, word: str = "") -> bool:
@@ -97,11 +95,6 @@ def descendants(pid: int, *, without: Set[int] = frozenset()) -> list[int]:
     return list(dict.fromkeys(found))  # one that was adopted during the walk is met twice
 
 
-def _kilobytes(text: str, name: str) -> int:
-    start = text.index(f"\n{name}:") + len(name) + 2
-    return int(text[start : text.index("kB", start)]) * 1024
-
-
 def resident(pid: int) -> Resident | None:
     """Cheap at any size. None for a process that has ended."""
     try:
@@ -109,7 +102,7 @@ def resident(pid: int) -> Resident | None:
             memory = psutil.Process(pid).memory_info()
             return Resident(memory.rss - getattr(memory, "shared", 0), 0) if memory.rss else None
         status = linux.read(f"/proc/{pid}/status")
-        return Resident(_kilobytes(status, "RssAnon"), _kilobytes(status, "RssShmem"))
+        return Resident(kilobytes(status, "RssAnon"), kilobytes(status, "RssShmem"))
     except (OSError, ValueError, psutil.Error):
         return None
 
@@ -120,18 +113,19 @@ def share(pid: int) -> Share | None:
         if not Abilities.rollup:
             return _share_by_psutil(psutil.Process(pid))
         rollup = _whole_rollup(pid)
-        anonymous, shared = _kilobytes(rollup, "Pss_Anon"), _kilobytes(rollup, "Pss_Shmem")
+        anonymous, shared = kilobytes(rollup, "Pss_Anon"), kilobytes(rollup, "Pss_Shmem")
         # The kernel doesn't split private pages by kind. What may be a file's is taken to be.
-        files = _kilobytes(rollup, "Pss_File")
+        files = kilobytes(rollup, "Pss_File")
         if "\nPss_Dirty:" in rollup:
-            files = min(files, max(0, _kilobytes(rollup, "Pss_Dirty") - anonymous - shared))
-        private = max(0, _kilobytes(rollup, "Private_Dirty") - shared - files)
-        in_full, lazy_in_full = _kilobytes(rollup, "Anonymous"), _kilobytes(rollup, "LazyFree")
+            files = min(files, max(0, kilobytes(rollup, "Pss_Dirty") - anonymous - shared))
+        private = max(0, kilobytes(rollup, "Private_Dirty") - shared - files)
+        in_full, lazy_in_full = kilobytes(rollup, "Anonymous"), kilobytes(rollup, "LazyFree")
         lazy = 0
         if lazy_in_full:
-            lazy = round(lazy_in_full * _own_part_of_lazily_freed(pid))
+            in_use, part = mappings.anonymous_in_use(pid)
+            lazy = round(lazy_in_full * part)
             # A fork since the first look has lowered our part of those pages, and the rest would pass for being in use.
-            anonymous = min(anonymous, _kilobytes(_whole_rollup(pid), "Pss_Anon"))
+            anonymous = min(anonymous, in_use + lazy)
         return Share(anonymous, shared, max(0, anonymous - lazy - private), in_full, lazy, lazy_in_full)
     except (OSError, ValueError, psutil.Error):
         return None
@@ -141,54 +135,25 @@ def anonymous_and_lazily_freed(pid: int) -> tuple[int, int] | None:
     """`Share`'s two figures in full, which take no look into each mapping. Both are of the same mappings."""
     try:
         rollup = linux.read(f"/proc/{pid}/smaps_rollup")
-        return _kilobytes(rollup, "Anonymous"), _kilobytes(rollup, "LazyFree")
+        return kilobytes(rollup, "Anonymous"), kilobytes(rollup, "LazyFree")
     except (OSError, ValueError):
         return None
 
 
-def _own_part_of_lazily_freed(pid: int) -> float:
-    """The kernel counts such a page whole for each fork that maps it. Only a mapping's own figures tell how many do."""
-    own, whole = 0.0, 0
-    for mapping in linux.read(f"/proc/{pid}/smaps").split("\nSize:")[1:]:
-        if lazy := _kilobytes(mapping, "LazyFree"):
-            clean, dirty = _kilobytes(mapping, "Private_Clean"), _kilobytes(mapping, "Private_Dirty")
-            part = (_kilobytes(mapping, "Pss") - clean - dirty) / max(1, _kilobytes(mapping, "Rss") - clean - dirty)
-            own, whole = own + min(lazy, clean) + max(0, lazy - clean) * part, whole + lazy
-    return own / whole if whole else 1
-
-
-def mapped_twice(pid: int) -> int:
-    """The most by which `Resident.shared` can be too high, since that counts a page for each mapping of it."""
-    try:
-        mappings = _SHARED_MAPPING.findall(linux.read(f"/proc/{pid}/smaps"))
-    except OSError:
-        return 0
-    parts = sorted(
-        (file, int(offset, 16), int(offset, 16) + int(end, 16) - int(start, 16), int(kilobytes) * 1024)
-        for start, end, offset, file, kilobytes in mappings
-    )
-    twice, last_file, reach, largest = 0, "", 0, 0
-    for file, offset, end, size in parts:
-        if file != last_file or offset >= reach:
-            last_file, reach, largest = file, 0, 0
-        twice, reach, largest = twice + min(size, largest), max(reach, end), max(size, largest)
-    return twice
-
-
 def _whole_rollup(pid: int) -> str:
-    """Linux 6.1 can leave a mapping out if the process maps or unmaps anything during the read.
+    """A mapping that moves during the read can count twice, and Linux 6.1 can leave one out after any other change.
 
-    Without its lazily freed pages, a healthy job would seem to fill its container. So a sum that falls well short of
-    the kernel's running count is read again. That count is approximate, and the process may just have grown.
+    Without its lazily freed pages, a healthy job would seem to fill its container. So a sum that is far from the
+    kernel's running count is read again. That count is approximate, and the process may just have grown or shrunk.
     """
     reads = []
     for _ in range(3):
         rollup = linux.read(f"/proc/{pid}/smaps_rollup")
-        reads.append((anonymous := _kilobytes(rollup, "Anonymous"), rollup))
-        counted = resident(pid)
-        if not counted or counted.anonymous - anonymous < max(16 << 20, anonymous // 16):
+        anonymous, counted = kilobytes(rollup, "Anonymous"), resident(pid)
+        if not counted or (error := abs(counted.anonymous - anonymous)) < max(16 << 20, anonymous // 16):
             return rollup
-    return max(reads)[1]
+        reads.append((error, rollup))
+    return min(reads)[1]
 
 
 def _share_by_psutil(process: psutil.Process) -> Share:
@@ -197,7 +162,7 @@ def _share_by_psutil(process: psutil.Process) -> Share:
         return Share(unique, 0, 0, unique)
     anonymous = shared = private = in_full = 0
     for mapping in process.memory_maps():
-        if mapping.path.startswith(("/dev/shm/", "/memfd:", "/dev/zero", "/SYSV")):
+        if mapping.path.startswith(mappings.SHARED_PATHS):
             shared += mapping.pss
         elif not mapping.path.startswith("/"):
             anonymous += mapping.pss

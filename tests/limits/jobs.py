@@ -57,13 +57,19 @@ class _SlowToEncode:
         return int, ()
 
 
-def map_twice(mebibytes):
-    file = os.memfd_create("data set")
+def map_twice(mebibytes, access=mmap.ACCESS_WRITE, folder=None, name="held"):
+    file = os.open(folder, os.O_TMPFILE | os.O_RDWR) if folder else os.memfd_create("data set")
     os.ftruncate(file, mebibytes * MIB)
     for _ in range(2):
-        kept.append(mapping := mmap.mmap(file, mebibytes * MIB))
-        mapping[:: mmap.PAGESIZE] = bytes(len(mapping) // mmap.PAGESIZE)
-    hold()
+        kept.append(mapping := mmap.mmap(file, mebibytes * MIB, access=access))
+        assert not any(mapping[:: mmap.PAGESIZE])
+    hold(0, name)
+
+
+def hold_a_segment_each(mebibytes, loaders, folder):
+    for number in range(loaders):
+        fork(map_twice, mebibytes, mmap.ACCESS_WRITE, folder, f"loader-{number}")
+    wait_for("go")
 
 
 def free_lazily(mebibytes, times, loaders=0, each=0):

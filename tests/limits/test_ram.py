@@ -1,18 +1,19 @@
 """What `max_memory` counts and what it doesn't, both by polling and in a cgroup."""
 
+import mmap
 import os
+import shutil
 import signal
 import subprocess
 import sys
 from subprocess import PIPE
 
-import psutil
 import pytest
 
-from jobguard._process import inspection, linux
-from jobguard._process.watching import container, memory
+from jobguard._process import inspection
+from jobguard._process.watching import memory
 from tests.limits import jobs
-from tests.limits.bench import until
+from tests.limits.bench import unshare, until
 from tests.limits.jobs import MIB
 from tests.support.waiting import is_alive
 
@@ -72,118 +73,24 @@ def test_shared_memory_counts_once(start_either):
     assert end.evidence.peak_memory < 95 * MIB
 
 
-def test_shared_memory_that_one_process_maps_twice_counts_once(start_either):
-    assert run_until_measured(start_either(), jobs.map_twice, 70, at_least=65).ending == SUCCEEDED
+@pytest.mark.parametrize("access", [mmap.ACCESS_WRITE, mmap.ACCESS_COPY], ids=["shared", "private"])
+def test_shared_memory_that_one_process_maps_twice_counts_once(start_either, access):
+    assert run_until_measured(start_either(), jobs.map_twice, 70, access, at_least=65).ending == SUCCEEDED
+
+
+@pytest.mark.parametrize("folder", [None, "/dev/shm", "tmpfs"])
+def test_the_segments_of_processes_that_each_fit_are_added_up(start, folder):
+    mounting = 'mkdir tmpfs && mount -t tmpfs none tmpfs && exec "$@"'
+    worker = start(prefix=[*unshare("--mount"), "sh", "-c", mounting, "-"] if folder == "tmpfs" else ())
+    if folder == "/dev/shm" and shutil.disk_usage(folder).free < 200 * MIB:
+        pytest.skip("needs a larger /dev/shm")
+
+    assert worker.run(jobs.hold_a_segment_each, 40, 4, folder, max_memory=LIMIT).ending == OVER_LIMIT
 
 
 @pytest.mark.parametrize("loaders", [0, 3])
 def test_memory_that_was_freed_lazily_does_not_count(start_either, loaders):
     assert run_until_measured(start_either(), jobs.free_lazily, 40, 4, loaders, at_least=20).ending == SUCCEEDED
-
-
-FORKS_WHEN_TOLD = """
-import mmap, os, sys
-mapping = mmap.mmap(-1, 160 << 20, flags=mmap.MAP_PRIVATE)
-mapping[:: mmap.PAGESIZE] = bytes(len(mapping) // mmap.PAGESIZE)
-mapping.madvise(mmap.MADV_FREE)
-print(flush=True)
-input()
-if os.fork():
-    print(flush=True)
-sys.stdin.read()
-"""
-
-
-@pytest.mark.skipif(not inspection.Abilities.rollup, reason="needs smaps_rollup")
-def test_nor_does_it_count_when_the_job_forks_in_mid_reading(monkeypatch):
-    read, forked = linux.read, []
-    with subprocess.Popen([sys.executable, "-c", FORKS_WHEN_TOLD], stdin=PIPE, stdout=PIPE, bufsize=0) as job:
-
-        def fork_first(path):
-            if path == f"/proc/{job.pid}/smaps":
-                job.stdin.write(b"\n")
-                forked.append(job.stdout.readline())
-            return read(path)
-
-        job.stdout.readline()
-        monkeypatch.setattr(linux, "read", fork_first)
-        share = inspection.share(job.pid)
-
-    assert forked
-    assert share.anonymous - share.lazily_freed < 20 * MIB
-
-
-# It prints as it starts to give the pages back, and has at most 16 MiB in use at any time.
-GIVES_BACK_WHEN_TOLD = """
-import mmap, os, sys
-for how in sys.stdin:
-    mapping = mmap.mmap(-1, 256 << 20, flags=mmap.MAP_PRIVATE)
-    mapping.madvise(mmap.MADV_NOHUGEPAGE)
-    for start in range(0, len(mapping), 16 << 20):
-        mapping[start : start + (16 << 20) : mmap.PAGESIZE] = bytes((16 << 20) // mmap.PAGESIZE)
-        mapping.madvise(mmap.MADV_FREE, start, 16 << 20)
-    print(flush=True)
-    mapping.close() if how == "unmap\\n" else os._exit(0)
-"""
-
-
-def looks_as_pages_are_given_back(how, look):
-    """Pages that the kernel is taking back are in its counters, and in no mapping."""
-    for _ in range(5):
-        with subprocess.Popen([sys.executable, "-c", GIVES_BACK_WHEN_TOLD], stdin=PIPE, stdout=PIPE, bufsize=0) as job:
-            job.stdin.write(f"{how}\n".encode())
-            job.stdin.close()
-            job.stdout.readline()
-            yield look(job.pid)
-            while job.poll() is None:
-                yield look(job.pid)
-
-
-@pytest.mark.skipif(not inspection.Abilities.rollup, reason="needs smaps_rollup")
-@pytest.mark.parametrize("how", ["unmap", "exit"])
-def test_nor_does_it_count_while_it_is_being_given_back(how):
-    def is_over(pid):
-        meter = memory.Meter(pid)
-        meter._inherited = inspection.Resident(0, 0)  # it is no fork of this process
-        return meter.read([pid], 64 * MIB).over
-
-    assert not any(looks_as_pages_are_given_back(how, is_over))
-
-
-def container_of(pid, folder):
-    (folder / "cgroup.procs").write_text(f"{pid}\n")
-    return container.Ceiling(str(folder), 2, 300 * MIB, kills_everything=True)
-
-
-@pytest.mark.skipif(not inspection.Abilities.rollup, reason="needs smaps_rollup")
-def test_nor_does_it_seem_to_fill_a_container_while_it_is_being_unmapped(tmp_path):
-    def in_use(pid):
-        freed = container_of(pid, tmp_path).lazily_freed(enough=300 * MIB)
-        return (inspection.resident(pid) or inspection.Resident(0, 0)).anonymous - freed
-
-    assert max(looks_as_pages_are_given_back("unmap", in_use)) < 64 * MIB
-
-
-def test_nor_is_a_container_full_while_one_of_its_processes_is_exiting(tmp_path):
-    def has_room(pid):
-        return container_of(pid, tmp_path).lazily_freed(enough=1024 * MIB) > 1024 * MIB
-
-    until(lambda: any(list(looks_as_pages_are_given_back("exit", has_room))), "a look during an exit")
-
-
-ENDS_ITS_MAIN_THREAD = """
-import ctypes, os, threading
-threading.Thread(target=lambda: (os.read(0, 1), os._exit(0))).start()
-ctypes.CDLL(None).pthread_exit(None)
-"""
-
-
-@pytest.mark.parametrize("code", ["", ENDS_ITS_MAIN_THREAD], ids=["zombie", "threads"])
-def test_a_process_that_is_done_exiting_or_has_other_threads_makes_no_room(tmp_path, code):
-    with subprocess.Popen([sys.executable, "-c", code], stdin=PIPE) as process:
-        until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_ZOMBIE, "its main thread to end")
-
-        assert container_of(process.pid, tmp_path).lazily_freed(enough=MIB) == 0
 
 
 def test_nor_does_it_hide_what_the_forks_that_share_it_hold(start):

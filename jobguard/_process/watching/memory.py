@@ -11,7 +11,7 @@ import os
 import time
 from dataclasses import dataclass
 
-from jobguard._process import inspection
+from jobguard._process import inspection, mappings
 from jobguard._process.inspection import Resident, Share
 
 # The share of a core that exact readings may take, while the tree can't be over its limit and while it may.
@@ -66,10 +66,9 @@ class Meter:
             return Reading(capped, estimate.by_pid, False, ceiling)
 
         exact = self._exact(residents)
-        takes_several_looks = len(residents) > 1 or any(self._lazily_freed.values())
-        if threshold is not None and exact.total > threshold and takes_several_looks:
-            # Pages pass between processes from one look to the next, so a kill needs two readings.
-            exact = min(exact, self._exact(residents), key=lambda reading: reading.total)
+        if threshold is not None and exact.total > threshold:
+            # Pages pass between mappings and processes from one look to the next, so a kill needs two readings.
+            exact = min(exact, self._exact(residents, is_deciding=True), key=lambda reading: reading.total)
         return Reading(exact.total, exact.by_pid, threshold is not None and exact.total > threshold, ceiling)
 
     def _is_over_alone(self, pid: int, threshold: int) -> bool:
@@ -77,10 +76,11 @@ class Meter:
         if self._added_by(pid) - self._lazily_freed.get(pid, 0) <= threshold:
             return False
         # The cheap counter still has the pages of a mapping that is being unmapped, which may all be lazily freed ones.
-        if figures := inspection.anonymous_and_lazily_freed(pid):
-            anonymous, self._lazily_freed[pid] = figures
-        else:  # we may not look into it, or it has just ended
-            anonymous = (inspection.resident(pid) or Resident(0, 0)).anonymous
+        # The look, for its part, can count a mapping twice if that moves.
+        figures = inspection.anonymous_and_lazily_freed(pid)
+        anonymous = (inspection.resident(pid) or Resident(0, 0)).anonymous
+        if figures:
+            anonymous, self._lazily_freed[pid] = min(anonymous, figures[0]), figures[1]
         return anonymous - self._lazily_freed.get(pid, 0) - self._inherited.anonymous > threshold
 
     def _added_by(self, pid: int) -> int:
@@ -125,7 +125,7 @@ class Meter:
         by_pid = {pid: anonymous[pid] + self._mapped_once(pid) for pid in residents}
         return Reading(sum(anonymous.values()) + shared, by_pid, False, ceiling)
 
-    def _exact(self, residents: dict[int, Resident]) -> Reading:
+    def _exact(self, residents: dict[int, Resident], *, is_deciding: bool = False) -> Reading:
         started = time.thread_time()
         # The guardian maps the worker's pages just as the job's forks do, so its share is theirs too.
         own, own_share = inspection.identity(os.getpid()), inspection.share(os.getpid())
@@ -157,8 +157,11 @@ class Meter:
             anonymous.update({pid: anonymous[pid] * most // counted for pid in forks})
         # Shared memory counts in full even if outsiders map it too, or a limit would depend on their coming and going.
         in_shares = sum(shared.values())
+        if is_deciding and in_shares > _ROUNDING and len(shared) > 1 and inspection.Abilities.rollup:
+            # Processes that attach to a segment in turn may each have had all of it when we looked.
+            in_shares = min(in_shares, mappings.most_shared(shared))
         beyond = [pid for pid in shared if self._last[pid].shared > in_shares + _ROUNDING]
-        self._mapped_twice = {pid: inspection.mapped_twice(pid) for pid in beyond}
+        self._mapped_twice = {pid: max(0, self._last[pid].shared - mappings.least_shared(pid)) for pid in beyond}
         self._anonymous, self._shared = anonymous, max([in_shares, *map(self._mapped_once, shared)])
         self._exact_at, self._exact_cost = time.monotonic(), time.thread_time() - started
         by_pid = {pid: anonymous[pid] + shared[pid] for pid in anonymous}
