@@ -36,6 +36,19 @@ _STEP_TIMEOUT = 600.0
 _GIVE_UP_WRITING_AFTER = 86400.0  # how long after the ending a write that fails is still tried again
 
 
+class _LoanLost(Exception):
+    pass
+
+
+def confirm_loan(store: Store, step: Step) -> None:
+    """Ends the step if it has gone to another settler. Call it just before writing the queue's record.
+
+    This host may have been paused for so long that the job's retry has run, whose record the old ending would replace.
+    """
+    if not store.renew(step, LOAN):
+        raise _LoanLost
+
+
 class Settling(Protocol):
     """A queue's part in settling. The methods that take a step run in a process of their own, and may run twice."""
 
@@ -49,7 +62,7 @@ class Settling(Protocol):
         """Whether it runs no errback, callback or `on_end`, and so may share a process. The settler's thread asks."""
 
     def write(self, step: Step) -> None:
-        """Bring the queue's own record into line with ours."""
+        """Bring the queue's own record into line with ours, after `confirm_loan`."""
 
     def publish(self, step: Step) -> None:
         """Send the job to the queue again."""
@@ -85,7 +98,10 @@ class _StepWork(Work):
             return hook is not None
         if step.current:  # otherwise the id has been run again, and the queue's record is the new run's
             take = self.settling.write if step.kind is StepKind.WRITE else self.settling.publish
-            take(step)
+            try:
+                take(step)
+            except _LoanLost:
+                log.info("Job %s: another settler has taken over from this one.", step.stored.mention)
         return True
 
 

@@ -384,9 +384,9 @@ class Store:
         """Close a borrowed step or, with `again_in`, have it offered again after that many seconds."""
         self.call("report", run=step.stored.run, ticket=step.ticket, again_in=again_in, hook=hook)
 
-    def renew(self, step: Step, loan: float) -> None:
-        """Keep a step that is still under way from the other settlers for that many seconds."""
-        self.call("report", run=step.stored.run, ticket=step.ticket, again_in=loan, renews=True)
+    def renew(self, step: Step, loan: float) -> bool:
+        """Keep a step that is still under way from the other settlers for so long. False if one has had it since."""
+        return bool(self.call("report", run=step.stored.run, ticket=step.ticket, again_in=loan, renews=True))
 
 
 def _rebuilt(recipe: Callable[[], Redis]) -> Store:

@@ -26,6 +26,7 @@ log = logging.getLogger("jobguard")
 
 PATIENCE = 5.0
 """For the threads and the children that a job leaves running."""
+_PARTS = 5
 
 # A thread whose every frame is in these is idle, or is just handing over the result that the job has waited for.
 _EXECUTORS_OWN = {"threading", "concurrent.futures.thread", "concurrent.futures._base"}
@@ -77,14 +78,20 @@ def _step(action: Callable[[], object]) -> None:
 
 
 def _within_patience(wait: Callable[[], None], page: mmap.mmap) -> None:
-    """A thread that never ends must not keep the exit handlers from running."""
+    """A thread that never ends must not keep the exit handlers from running.
 
-    def give_up(signum: int, frame: FrameType | None) -> None:
-        raise _OutOfPatience
+    The time is counted in parts, so that a pause of the whole container uses up only one.
+    """
+    parts = iter(range(1, _PARTS))
 
-    signal.signal(signal.SIGALRM, give_up)
+    def count_or_give_up(signum: int, frame: FrameType | None) -> None:
+        if not next(parts, None):
+            raise _OutOfPatience
+        signal.setitimer(signal.ITIMER_REAL, PATIENCE / _PARTS)
+
+    signal.signal(signal.SIGALRM, count_or_give_up)
     try:
-        signal.setitimer(signal.ITIMER_REAL, PATIENCE)
+        signal.setitimer(signal.ITIMER_REAL, PATIENCE / _PARTS)
         _step(wait)
         signal.setitimer(signal.ITIMER_REAL, 0)
     except _OutOfPatience:

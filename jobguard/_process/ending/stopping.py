@@ -134,6 +134,10 @@ class Stopper:
         if self.ended_at is None:
             self.kill_at = time.monotonic() + seconds
 
+    def excuse_pause(self, seconds: float) -> None:
+        """The job's threads and children, which may be saving its work, were most likely paused with the guardian."""
+        self._tidy_until += seconds
+
     def advance(self, now: float) -> bool:
         """Take the step that is due. True once there is nothing more to wait for."""
         tree = self._tree
@@ -146,7 +150,7 @@ class Stopper:
             tree.signal(signal.SIGTERM)
             tree.signal(signal.SIGCONT)
         if tree.status is None and self._page[shared_page.DELIVERED]:
-            self._tidy_until = min(self._tidy_until, now + exiting.PATIENCE)
+            self._tidy_until = min(self._tidy_until, time.monotonic() + exiting.PATIENCE)
         if self._killing_since is None and now >= min(self.kill_at, self._tidy_until):
             self._force()
         if self._killing_since is not None:

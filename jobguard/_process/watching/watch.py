@@ -265,9 +265,9 @@ class Watch:
         self.memory.begin(already_held)
         self.evidence.begin()
         self._apply(self.limits, is_answered=is_answered)
+        self.turned_at = _idle_clock()  # first, or a pause between the two would count as the job's silence
         self.time.restart()
         self._show_time()
-        self.turned_at = _idle_clock()
 
     def _apply(self, limits: Limits, *, is_answered: bool) -> None:
         self.limits = self.evidence.limits = replace(limits, **self.new_limits.changed)
@@ -363,7 +363,8 @@ class Watch:
 
     def _check_time(self, now: float) -> None:
         turned_before, self.turned_at = self.turned_at, _idle_clock()  # one reading, so that no pause falls between two
-        gap = self.turned_at - turned_before
+        if (gap := self.turned_at - turned_before) > _FROZEN:
+            self.stopper.excuse_pause(gap)
         if self.phase == Phase.FUNCTION:
             self.time.check_function(now, self.limits, frozen=gap > _FROZEN)
             self._check_gpu(now)

@@ -14,6 +14,7 @@ from celery.exceptions import TaskRevokedError
 from kombu import serialization
 
 from jobguard._engine import disposition
+from jobguard._engine.steps import confirm_loan
 from jobguard._model.caching import cached_property
 from jobguard._model.dispositions import Tell
 from jobguard._model.records import JobRecord
@@ -139,11 +140,12 @@ class CelerySettling:
             request = Envelope.decode(step.message).request(self._app)
         elif task.backend.as_uri().startswith("rpc:"):
             return  # only the message says where its result goes
-        elif is_revoked:  # whatever depends on it is dealt with when its message comes
-            task.backend.mark_as_revoked(stored.id, str(ending), store_result=work.stores_errors(task, Context()))
-            return
         else:
             request = Context(id=stored.id, args=(), kwargs={}, delivery_info={})
+        confirm_loan(self._store, step)
+        if is_revoked and not step.message:  # whatever depends on it is dealt with when its message comes
+            task.backend.mark_as_revoked(stored.id, str(ending), store_result=work.stores_errors(task, Context()))
+            return
         request.update(dict.fromkeys(stored.settler_notes.get("cleared", ())))
         internals.push_request(task, request)
         publishing.send_as_following(Follows(stored.run, stored.attempts), stored.tags)

@@ -15,6 +15,7 @@ from rq.job import Job, Retry
 from rq.utils import import_attribute
 
 from jobguard._engine import disposition
+from jobguard._engine.steps import confirm_loan
 from jobguard._model import options
 from jobguard._model.dispositions import Disposition, Tell
 from jobguard._model.log_fields import mention
@@ -76,6 +77,7 @@ class RqSettling:
         job = self._fetch(stored.id)
         if job is None:
             return
+        confirm_loan(self._store, step)
         if stored.state == State.KILLED_BY_USER and stored.attempts:
             self._drop_fallback(stored, job)
         status, same_delivery = job.get_status(refresh=False), jobs.delivery_key(job) == stored.delivery_key
@@ -104,13 +106,13 @@ class RqSettling:
         if "retry" in stored.settler_notes and not stored.cancel_requested:
             self._retry(worker, job, jobs.retry_from(stored.settler_notes["retry"]))
         elif then.tell != Tell.AS_IS:
-            self._fail(worker, job, stored, then)
+            self._fail(worker, job, step, then)
         elif step.result is not None:
-            self._succeed(worker, job, stored, job.serializer.loads(step.result))
+            self._succeed(worker, job, step, job.serializer.loads(step.result))
         else:
             then = disposition.without_result(stored)
             self._store.warn(stored.run, then.ending.message)
-            self._fail(worker, job, stored, then)
+            self._fail(worker, job, step, then)
         if self._connection.ttl(worker.key) == -1:  # RQ's counters have just made this key anew
             self._connection.delete(worker.key)
 
@@ -124,10 +126,11 @@ class RqSettling:
         now = self._store.read_run(stored.run) if stored.awaits_message else None
         return now is not None and now.awaits_message
 
-    def _succeed(self, worker: AnyWorker, job: Job, stored: Stored, result: object) -> None:
+    def _succeed(self, worker: AnyWorker, job: Job, step: Step, result: object) -> None:
         internals.set_result(job, result)
-        if not _have_hooks_run(stored):
+        if not _have_hooks_run(step.stored):
             hooks.run_callback(worker, job, "success", result)
+        confirm_loan(self._store, step)
         queue, execution = worker.queues[0], internals.execution_argument("handle_job_success", worker.execution)
         worker.handle_job_success(job=job, queue=queue, started_job_registry=queue.started_job_registry, **execution)
         internals.send_finished_webhooks(job)
@@ -138,8 +141,8 @@ class RqSettling:
             job=job, queue=queue, retry=retry, started_job_registry=queue.started_job_registry, **execution
         )
 
-    def _fail(self, worker: AnyWorker, job: Job, stored: Stored, then: Disposition) -> None:
-        is_final = then.tell != Tell.FAILED_FOR_NOW
+    def _fail(self, worker: AnyWorker, job: Job, step: Step, then: Disposition) -> None:
+        stored, is_final = step.stored, then.tell != Tell.FAILED_FOR_NOW
         if not is_final:  # the record says that RQ runs it again
             job.retries_left = job.retries_left or 1
         internals.mark_stopped(worker, job.id if then.tell == Tell.STOPPED else None)
@@ -149,6 +152,7 @@ class RqSettling:
             hooks.run_callback(worker, job, "stopped")
         else:
             hooks.run_failure_hooks(worker, job, then.ending)
+        confirm_loan(self._store, step)
         text = jobs.error_text(then.ending, stored.record.stack)
         execution = internals.execution_argument("handle_job_failure", worker.execution)
         with jobs.without_retries(job) if is_final else contextlib.nullcontext():

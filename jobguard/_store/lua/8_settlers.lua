@@ -102,7 +102,7 @@ end
 -- Report on a borrowed step. With `again_in` it stays open, and is offered again after that many seconds.
 function ops.report()
   local job = load(args.run)
-  if not job then return 0 end
+  if not job then return args.renews and 1 or 0 end  -- a step that Redis has forgotten can go to nobody else
   if args.hook then set(job, {hook = cjson.encode(args.hook)}) end
   local is_outdated = job.ticket == outdated(args.ticket)
   if job.ticket ~= args.ticket and not is_outdated then return 0 end

@@ -1,0 +1,72 @@
+"""A whole worker is paused, as by `docker pause` or the migration of a VM, and then carries on where it was."""
+
+from rq import Callback, Retry
+
+from tests.apps import jobs
+from tests.support.waiting import hold_for
+
+SLOW_SETTLER = """
+from jobguard._engine import settler, steps
+from tests.apps.paused import wait_for_thaw
+settler.LOAN = steps.LOAN = 2
+take = steps._StepWork._take
+def taking(self, step):
+    if step.kind.value == "write" and {is_before_the_step}:
+        wait_for_thaw()
+    return take(self, step)
+steps._StepWork._take = taking
+"""
+
+
+def lose_worker_and_pause_its_settler(rig, job, *, is_before_the_step=True, **how):
+    """Returns once the retry has ended on a third worker, and the settler has been thawed and has finished."""
+    (rig.folder / "slow.py").write_text(SLOW_SETTLER.format(is_before_the_step=is_before_the_step))
+    lost = rig.start_worker()
+    job_id = rig.submit(jobs.call, f"tests.apps.paused:{job}", **how)
+    rig.noted("started")
+    paused = rig.start_worker_importing("slow")
+    rig.submit(jobs.hold)  # so that it is not waiting for a job when the retry is sent
+    rig.noted("started", 2)
+    lost.kill_all()
+    rig.noted("settling")
+    paused.freeze()
+    rig.start_worker()
+    rig.noted("on_end")
+
+    rig.release("thawed")
+    rig.release()
+    paused.thaw()
+    paused.logged("another settler has taken over")
+    return job_id
+
+
+def test_a_settler_that_was_paused_does_not_write_over_the_retrys_failure(full_rig):
+    rig = full_rig
+
+    job_id = lose_worker_and_pause_its_settler(rig, "hang_and_then_fail", retry_on={"aborted": 1})
+
+    assert rig.settled(job_id) == "failed"
+    assert "its own" in rig.failure(job_id)
+    assert rig.kind == "celery" or rig.job(job_id).meta["jobguard"]["state"] == "failed"
+
+
+def test_nor_does_one_that_was_paused_in_a_callback_make_rq_run_the_job_again(make_rig):
+    rig, enqueue = make_rig("rq"), {"retry": Retry(1), "on_failure": Callback("tests.apps.paused.wait_for_thaw")}
+
+    job_id = lose_worker_and_pause_its_settler(rig, "hang_at_first", is_before_the_step=False, enqueue=enqueue)
+
+    rig.result(rig.submit(jobs.echo))
+    assert (rig.status(job_id), len(rig.lines("ran"))) == ("finished", 1)
+
+
+def test_a_pause_does_not_use_up_the_time_of_a_thread_that_is_saving_the_jobs_work(rig):
+    worker = rig.start_worker()
+    job_id = rig.submit(jobs.call, "tests.apps.paused:save_in_the_background")
+    rig.noted("saving")
+
+    worker.freeze()
+    hold_for(5.2, lambda: not rig.lines("saved"))
+    rig.release("thawed")
+    worker.thaw()
+
+    assert (rig.wait(job_id).warnings, len(rig.lines("saved"))) == ((), 1)
