@@ -94,7 +94,7 @@ def read(path: str) -> str:
     """A small kernel file. This is several times quicker than `open`, and runs on every sample."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        data = b""
+        data = bytearray()  # a memory map can be megabytes long, and comes a page at a time
         while chunk := os.read(descriptor, 65536):
             data += chunk
         return data.decode(errors="replace")

@@ -15,9 +15,9 @@ from jobguard._process import linux
 
 SHARED_PATHS = ("/dev/shm/", "/memfd:", "/dev/zero", "/SYSV", "[anon_shmem:")
 
-# A mapping's addresses, offset, device, inode and path, and some lines further down two of its sizes.
+# A mapping's addresses, kind, offset, device, inode and path, and some lines further down two of its sizes.
 _MAPPING = re.compile(
-    r"^(\w+)-(\w+) \S+ (\w+) (\w+):(\w+) (\d+) *(.*)\n(?:.*\n)*?Rss: +(\d+)(?:.*\n)*?Anonymous: +(\d+)", re.MULTILINE
+    r"^(\w+)-(\w+) ...(.) (\w+) (\w+):(\w+) (\d+) *(.*)\n(?:.*\n)*?Rss: +(\d+)(?:.*\n)*?Anonymous: +(\d+)", re.MULTILINE
 )
 
 
@@ -54,23 +54,23 @@ def anonymous_in_use(pid: int) -> tuple[int, float]:
 
 def least_shared(pid: int) -> int:
     """Of the shared memory that it maps. The kernel's counter has a page once for each mapping of it."""
-    return sum(max(view.resident for view in views) for views in _overlapping([pid]))
+    return sum(max(view.resident for view in views) for views in _overlapping([pid], surely=True))
 
 
 def most_shared(pids: Iterable[int]) -> int:
     """Of the shared memory that they map between them."""
     return sum(
         min(sum(view.resident for view in views), max(view.end for view in views) - views[0].start)
-        for views in _overlapping(pids)
+        for views in _overlapping(pids, surely=False)
     )
 
 
-def _overlapping(pids: Iterable[int]) -> list[list[_View]]:
+def _overlapping(pids: Iterable[int], *, surely: bool) -> list[list[_View]]:
     """Their views, in groups that have no page in common."""
     views: list[_View] = []
     for pid in pids:
         with contextlib.suppress(OSError):  # it has ended, or we may not look into it
-            views += _views(pid)
+            views += _views(pid, surely=surely)
     groups: list[list[_View]] = []
     reach = 0
     for view in sorted(views):
@@ -82,14 +82,17 @@ def _overlapping(pids: Iterable[int]) -> list[list[_View]]:
     return groups
 
 
-def _views(pid: int) -> Iterator[_View]:
-    """Private ones too, as NumPy's `mmap_mode="c"` makes. Their pages are the file's until they are written to."""
+def _views(pid: int, *, surely: bool) -> Iterator[_View]:
+    """Private ones too, as NumPy's `mmap_mode="c"` makes. Their pages are the file's until they are written to.
+
+    Without `surely` a shared mapping of any file counts, since its file system may be an overlay on a tmpfs.
+    """
     mounts = linux.read(f"/proc/{pid}/mountinfo").splitlines()
     in_memory = {mount.split()[2] for mount in mounts if " - tmpfs " in mount or " - devtmpfs " in mount}
-    for low, high, offset, major, minor, inode, path, resident, anonymous in _MAPPING.findall(
+    for low, high, kind, offset, major, minor, inode, path, resident, anonymous in _MAPPING.findall(
         linux.read(f"/proc/{pid}/smaps")
     ):
         device, start = f"{int(major, 16)}:{int(minor, 16)}", int(offset, 16)
-        if device in in_memory or path.startswith(SHARED_PATHS):
+        if device in in_memory or path.startswith(SHARED_PATHS) or (kind == "s" and not surely):
             end = start + int(high, 16) - int(low, 16)
             yield _View((device, inode), start, end, (int(resident) - int(anonymous)) * 1024)

@@ -96,6 +96,18 @@ def test_lazily_freed_memory_does_not_count_when_the_job_forks_in_mid_reading(mo
     assert share.anonymous - share.lazily_freed < 20 * MIB
 
 
+def test_nor_does_it_count_when_fewer_forks_share_it_than_share_the_heap_beside_it():
+    fork = "os.fork() or (os.close(writer), os.read(reader, 1), os._exit(0))"
+    with Puppet() as job:
+        job.do("reader, writer = os.pipe(); heap = mmap.mmap(-1, 300 << 20, flags=mmap.MAP_PRIVATE)")
+        job.do(f"heap[: 100 << 20 : mmap.PAGESIZE] = bytes((100 << 20) // mmap.PAGESIZE); [{fork} for _ in range(4)]")
+        job.do("heap[100 << 20 :: mmap.PAGESIZE] = bytes((200 << 20) // mmap.PAGESIZE)")
+        job.do(f"heap.madvise(mmap.MADV_FREE, 100 << 20); {fork}")
+        pids = [job.pid, *inspection.descendants(job.pid)]
+
+        assert [is_over(pids, limit * MIB) for limit in (130, 90)] == [False, True]
+
+
 def test_a_sum_that_has_a_moving_mapping_twice_is_read_again(monkeypatch):
     """The kernel here is made to give one, by answering first with a sum from when there was another mapping."""
     path, read = f"/proc/{os.getpid()}/smaps_rollup", linux.read

@@ -78,10 +78,19 @@ def test_shared_memory_that_one_process_maps_twice_counts_once(start_either, acc
     assert run_until_measured(start_either(), jobs.map_twice, 70, access, at_least=65).ending == SUCCEEDED
 
 
-@pytest.mark.parametrize("folder", [None, "/dev/shm", "tmpfs"])
-def test_the_segments_of_processes_that_each_fit_are_added_up(start, folder):
-    mounting = 'mkdir tmpfs && mount -t tmpfs none tmpfs && exec "$@"'
-    worker = start(prefix=[*unshare("--mount"), "sh", "-c", mounting, "-"] if folder == "tmpfs" else ())
+MOUNTS = {"tmpfs": "mkdir tmpfs && mount -t tmpfs none tmpfs"}
+MOUNTS["overlay"] = (
+    f"{MOUNTS['tmpfs']} && mkdir overlay tmpfs/lower tmpfs/upper tmpfs/work"
+    " && mount -t overlay none -o lowerdir=tmpfs/lower,upperdir=tmpfs/upper,workdir=tmpfs/work overlay"
+)
+
+
+@pytest.mark.parametrize("folder", [None, "/dev/shm", *MOUNTS])
+def test_the_segments_of_processes_that_each_fit_are_added_up(start, tmp_path, folder):
+    prefix = [*unshare("--mount"), "sh", "-c", f'{MOUNTS[folder]} && exec "$@"', "-"] if folder in MOUNTS else []
+    if subprocess.run([*prefix, "true"], cwd=tmp_path).returncode:
+        pytest.skip(f"needs to mount {folder}")
+    worker = start(prefix=prefix)
     if folder == "/dev/shm" and shutil.disk_usage(folder).free < 200 * MIB:
         pytest.skip("needs a larger /dev/shm")
 

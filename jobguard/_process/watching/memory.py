@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from jobguard._process import inspection, mappings
@@ -152,6 +153,8 @@ class Meter:
             shared[pid] = share.shared
             if is_fork and before:
                 forks[pid] = before.parent, share
+        if (unseen := _unseen_lazily_freed(shares.values(), own_share)) and (whole := sum(anonymous.values())):
+            anonymous = {pid: size * max(0, whole - unseen) // whole for pid, size in anonymous.items()}
         counted, most = sum(anonymous[pid] for pid in forks), self._most_of_forks(forks)
         if counted > most:
             anonymous.update({pid: anonymous[pid] * most // counted for pid in forks})
@@ -180,6 +183,17 @@ class Meter:
         added = sum(max(0, beyond[pid] - beyond.get(parent, 0)) for pid, (parent, _) in forks.items())
         # `private` is understated beside shared memory, but no more than the worker's pages can be the worker's.
         return max(private + added, sum(share.anonymous for _, share in forks.values()) - inherited)
+
+
+def _unseen_lazily_freed(shares: Iterable[Share | None], guardians: Share | None) -> int:
+    """By how much the processes' parts of lazily freed pages surely fall short of what any one of them maps.
+
+    A part goes by its mapping's average, which is too low if the pages in use there are shared by more forks.
+    """
+    known = [share for share in shares if share]
+    most = max((share.lazily_freed_in_full for share in known), default=0)
+    inherited = guardians.lazily_freed_in_full if guardians else 0
+    return max(0, most - inherited - sum(share.lazily_freed for share in known))
 
 
 class Curve:
