@@ -18,7 +18,7 @@ from jobguard._process import linux, mappings
 from jobguard._process.mappings import kilobytes
 
 _PF_FORKNOEXEC = 0x40
-_FEW_FAULTS = 64  # a real fork of Python takes hundreds before it runs a line
+_FEW_FAULTS = 64  # a real fork of Python takes about as many before it runs a line, and a worker's hundreds
 
 
 def _offers(path: str, word: str = "") -> bool:

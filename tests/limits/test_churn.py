@@ -97,15 +97,30 @@ def test_lazily_freed_memory_does_not_count_when_the_job_forks_in_mid_reading(mo
 
 
 def test_nor_does_it_count_when_fewer_forks_share_it_than_share_the_heap_beside_it():
-    fork = "os.fork() or (os.close(writer), os.read(reader, 1), os._exit(0))"
+    # A fork that touches too few pages would pass for a vfork.
+    fork = "os.fork() or (os.urandom(1 << 20), os.close(writer), os.read(reader, 1), os._exit(0))"
     with Puppet() as job:
         job.do("reader, writer = os.pipe(); heap = mmap.mmap(-1, 300 << 20, flags=mmap.MAP_PRIVATE)")
         job.do(f"heap[: 100 << 20 : mmap.PAGESIZE] = bytes((100 << 20) // mmap.PAGESIZE); [{fork} for _ in range(4)]")
         job.do("heap[100 << 20 :: mmap.PAGESIZE] = bytes((200 << 20) // mmap.PAGESIZE)")
         job.do(f"heap.madvise(mmap.MADV_FREE, 100 << 20); {fork}")
         pids = [job.pid, *inspection.descendants(job.pid)]
+        until(lambda: all(inspection.identity(pid).faults > 256 for pid in pids), "the forks to touch their pages")
 
         assert [is_over(pids, limit * MIB) for limit in (130, 90)] == [False, True]
+
+
+def test_a_fork_that_is_taken_for_a_vfork_does_not_let_freed_pages_hide_others(monkeypatch):
+    with Puppet() as job, Puppet() as one, Puppet() as other:
+        job.do("freed = mmap.mmap(-1, 200 << 20, flags=mmap.MAP_PRIVATE); freed.write(os.urandom(1 << 20) * 200)")
+        job.do("freed.madvise(mmap.MADV_FREE); reader, writer = os.pipe()")
+        job.do("os.fork() or (os.close(writer), os.read(reader, 1), os._exit(0))")
+        for loader in (one, other):
+            loader.do("held = b'x' * (70 << 20)")
+        [fork] = inspection.descendants(job.pid)
+        monkeypatch.setattr(inspection, "borrows_memory", lambda pid, _: pid == fork)
+
+        assert is_over([job.pid, fork, one.pid, other.pid], 120 * MIB)
 
 
 def test_a_sum_that_has_a_moving_mapping_twice_is_read_again(monkeypatch):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from jobguard._process import inspection, mappings
@@ -153,7 +153,8 @@ class Meter:
             shared[pid] = share.shared
             if is_fork and before:
                 forks[pid] = before.parent, share
-        if (unseen := _unseen_lazily_freed(shares.values(), own_share)) and (whole := sum(anonymous.values())):
+        unseen = 0 if borrowers else _unseen_lazily_freed(shares.values(), own_share)  # a borrower may be a small fork
+        if unseen and (whole := sum(anonymous.values())):
             anonymous = {pid: size * max(0, whole - unseen) // whole for pid, size in anonymous.items()}
         counted, most = sum(anonymous[pid] for pid in forks), self._most_of_forks(forks)
         if counted > most:
@@ -185,13 +186,15 @@ class Meter:
         return max(private + added, sum(share.anonymous for _, share in forks.values()) - inherited)
 
 
-def _unseen_lazily_freed(shares: Iterable[Share | None], guardians: Share | None) -> int:
+def _unseen_lazily_freed(shares: Collection[Share | None], guardians: Share | None) -> int:
     """By how much the processes' parts of lazily freed pages surely fall short of what any one of them maps.
 
     A part goes by its mapping's average, which is too low if the pages in use there are shared by more forks.
     """
     known = [share for share in shares if share]
-    most = max((share.lazily_freed_in_full for share in known), default=0)
+    if not known or len(known) < len(shares):  # the rest may be the part of one that we can't look into
+        return 0
+    most = max(share.lazily_freed_in_full for share in known)
     inherited = guardians.lazily_freed_in_full if guardians else 0
     return max(0, most - inherited - sum(share.lazily_freed for share in known))
 
