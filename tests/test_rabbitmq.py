@@ -1,6 +1,7 @@
 """RabbitMQ's acknowledgement timeout never strikes. Each test has a stock control that it does strike."""
 
 import itertools
+import sys
 import time
 
 import celery
@@ -277,3 +278,23 @@ def test_the_broker_keeps_a_list_of_its_names(make_rig, rabbit, server):
         rig.client.cancel(job_id)
 
         assert rig.noted("on_end")["id"] == job_id
+
+
+@current
+def test_a_paused_worker_drops_its_copy_of_a_message_that_a_sender_without_jobguard_sent(make_rig, rabbit):
+    rig = make_rig("celery", broker_url=rabbit.url, broker_heartbeat=3)
+    paused = rig.start_worker()
+    rig.result(rig.submit(jobs.echo, task="plain"))
+    paused.freeze()
+    frozen_at = time.monotonic()
+    send = f"celery.Celery(broker={rabbit.url!r}).send_task('guarded', ['count', 'sent'], queue={rig.queue!r})"
+    assert rig.run([sys.executable, "-c", f"import celery; {send}"]).wait() == 0
+    rig.start_worker()
+    first = rig.client.get(rig.noted("on_end")["id"])
+    hold_for(frozen_at + 6.5 - time.monotonic(), lambda: rig.lines("ran") == ["sent"])  # for two heartbeats in all
+
+    paused.thaw()
+
+    until(lambda: paused.log.count("Connected to amqp") > 1 or "PRECONDITION_FAILED" in paused.log, "its last read")
+    assert rig.client.get(first.id).created_at == first.created_at
+    assert rig.lines("ran") == ["sent"]

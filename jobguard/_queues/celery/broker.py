@@ -7,6 +7,7 @@ main process, since kombu's channels are not safe for threads.
 from __future__ import annotations
 
 import logging
+import time
 from queue import Empty
 
 import kombu
@@ -21,6 +22,7 @@ log = logging.getLogger("jobguard")
 
 # A quorum queue drops a message after 20 redeliveries by default, so well before that it is sent anew.
 _MOST_REDELIVERIES = 5
+_STALE_READS = 5.0  # seconds in which a worker has read all that a dropped connection still held
 
 
 def _deliveries(message: Message) -> int:
@@ -50,6 +52,22 @@ class Broker:
         self.paused = False
         self._queues_by_tag: dict[str, str] = {}
         self._publisher: BrokerConnection | None = None
+        self._longest_silence = 2 * (consumer.connection.get_heartbeat_interval() or 0) if self.kind == "amqp" else 0
+        self._turned_at, self._doubts_until = time.monotonic(), 0.0
+
+    def note_turn(self) -> None:
+        """The worker's loop is running, and with it the heartbeats that keep its connection."""
+        now = time.monotonic()
+        if 0 < self._longest_silence < now - self._turned_at:
+            self._doubts_until = now + _STALE_READS
+        self._turned_at = now
+
+    def may_be_a_copy(self, message: Message) -> bool:
+        """RabbitMQ drops a silent connection and gives its messages to others. A worker that was paused then finds its
+        own copies in its socket, with no mark on them.
+        """
+        self.note_turn()
+        return bool(message.delivery_info.get("redelivered")) or self._turned_at < self._doubts_until
 
     @property
     def longest_hold(self) -> float:

@@ -207,7 +207,7 @@ class Claims:
 
     def note_arrival(self, task: Task, message: Message, queue_name: str | None) -> None:
         """Do for a message from a sender without jobguard what `publishing` does for the others: note it as queued."""
-        if envelope.KEY in message.headers or message.delivery_info.get("redelivered") or self._redis_is_away:
+        if envelope.KEY in message.headers or self._redis_is_away:
             return
         key = Envelope.of(message).delivery().key
         try:

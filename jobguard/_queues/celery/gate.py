@@ -72,7 +72,7 @@ class Gate:
             strategy(message, *arguments)
             return
         held = Held(task, guarded, strategy, message, arguments, now, now + (eta - time.time() if eta else 0))
-        if guarded:
+        if guarded and not self._broker.may_be_a_copy(message):
             self._claims.note_arrival(task, message, self._broker.queue_of(message))
         is_for_room = held.due - now > SHORTEST_HOLD or self.parking.is_placed_from_room(held)
         if not (is_for_room and self.parking.park(held)):
@@ -119,6 +119,7 @@ class Gate:
 
     def turn(self) -> None:
         """Called each second, at `next_turn`, and whenever a job's slot comes free or the waiting room has news."""
+        self._broker.note_turn()
         if self._closed or self._busy:
             return
         self.parking.attend()
