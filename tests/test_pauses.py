@@ -2,7 +2,12 @@
 
 from rq import Callback, Retry
 
+from jobguard._model.records import HookStatus
+from jobguard._model.states import Ending, State
+from jobguard._store.lease import Lease
+from jobguard._store.requests import Delivery, Job, Policy
 from tests.apps import jobs
+from tests.support.rigs import absent_owner, finish
 from tests.support.waiting import hold_for
 
 SLOW_SETTLER = """
@@ -36,7 +41,7 @@ def lose_worker_and_pause_its_settler(rig, job, *, is_before_the_step=True, **ho
     rig.release("thawed")
     rig.release()
     paused.thaw()
-    paused.logged("another settler has taken over")
+    paused.logged("others have taken it over")
     return job_id
 
 
@@ -57,6 +62,81 @@ def test_nor_does_one_that_was_paused_in_a_callback_make_rq_run_the_job_again(ma
 
     rig.result(rig.submit(jobs.echo))
     assert (rig.status(job_id), len(rig.lines("ran"))) == ("finished", 1)
+
+
+def test_nor_does_a_slow_one_write_over_a_new_run_of_the_id(celery_rig):
+    rig = celery_rig
+    (rig.folder / "slow.py").write_text(SLOW_SETTLER.format(is_before_the_step=True))
+    lost = rig.start_worker()
+    job_id = rig.submit(jobs.hold)
+    rig.noted("started")
+    slow = rig.start_worker_importing("slow")
+    lost.kill_all()
+    rig.noted("settling")
+    rig.submit(jobs.hold, job_id=job_id)
+    rig.noted("started", 2)
+
+    rig.release("thawed")
+
+    slow.logged("others have taken it over")
+    assert rig.status(job_id) == "PENDING"
+
+
+def test_nor_over_a_job_that_was_enqueued_again_during_its_callback(make_rig):
+    rig = make_rig("rq")
+    lost = rig.start_worker()
+    job_id = rig.submit(jobs.hold, enqueue={"on_failure": Callback("tests.apps.paused.wait_for_thaw")})
+    rig.noted("started")
+    rig.start_worker()
+    rig.submit(jobs.hold)  # so that the new job has to wait
+    rig.noted("started", 2)
+    lost.kill_all()
+    rig.noted("settling")
+
+    rig.submit(jobs.echo, "the second", job_id=job_id)
+    rig.release("thawed")
+    rig.noted("on_end")
+
+    assert rig.status(job_id) == "queued"
+    rig.release()
+    assert rig.result(job_id) == "the second"
+
+
+def test_a_late_report_of_a_failed_hook_does_not_undo_its_success(server):
+    lease = Lease(absent_owner(server.url), Job("hooked", "train", "gpu", "scope"), Delivery("key"), Policy(hook=True))
+    lease.start()
+    finish(lease, Ending(State.SUCCEEDED, None, "It ended."))
+    lease.written()
+    store = lease.heartbeat.store
+    paused, other = store.borrow(["scope"], 0), store.borrow(["scope"], 10)
+
+    store.report(other, hook=HookStatus("done", 1))
+    store.report(paused, again_in=1, hook=HookStatus("pending", 1, "The hook did not end within 60 s."))
+
+    assert store.read("hooked").record.hook == HookStatus("done", 1)
+
+
+PAUSES_BEFORE_A_START = """
+from jobguard._engine.attempt import Attempt
+from tests.apps.paused import wait_for_thaw
+begin = Attempt.begin
+Attempt.begin = lambda self, **how: wait_for_thaw() or begin(self, **how)
+"""
+
+
+def test_a_worker_that_held_a_cancelled_job_leaves_alone_a_new_one_with_its_id(make_rig):
+    rig = make_rig("rq")
+    (rig.folder / "slow.py").write_text(PAUSES_BEFORE_A_START)
+    rig.start_worker_importing("slow")
+    job_id = rig.submit(jobs.count, "first")
+    rig.noted("settling")
+    rig.client.cancel(job_id)
+    rig.submit(jobs.count, "second", job_id=job_id)
+
+    rig.release("thawed")
+
+    rig.result(rig.submit(jobs.echo))
+    assert rig.lines("ran") == ["second"]
 
 
 def test_a_pause_does_not_use_up_the_time_of_a_thread_that_is_saving_the_jobs_work(rig):

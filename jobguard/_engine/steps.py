@@ -41,7 +41,7 @@ class _LoanLost(Exception):
 
 
 def confirm_loan(store: Store, step: Step) -> None:
-    """Ends the step if it has gone to another settler. Call it just before writing the queue's record.
+    """Just before writing the queue's record. Ends the step if another settler has had it, or the id has a new run.
 
     This host may have been paused for so long that the job's retry has run, whose record the old ending would replace.
     """
@@ -101,7 +101,9 @@ class _StepWork(Work):
             try:
                 take(step)
             except _LoanLost:
-                log.info("Job %s: another settler has taken over from this one.", step.stored.mention)
+                log.info(
+                    "Job %s: the queue's record is left alone, since others have taken it over.", step.stored.mention
+                )
         return True
 
 

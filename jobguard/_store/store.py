@@ -385,7 +385,7 @@ class Store:
         self.call("report", run=step.stored.run, ticket=step.ticket, again_in=again_in, hook=hook)
 
     def renew(self, step: Step, loan: float) -> bool:
-        """Keep a step that is still under way from the other settlers for so long. False if one has had it since."""
+        """Keep a step that is still under way from the other settlers for so long. False if it is no longer ours."""
         return bool(self.call("report", run=step.stored.run, ticket=step.ticket, again_in=loan, renews=True))
 
 

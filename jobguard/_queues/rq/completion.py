@@ -187,7 +187,7 @@ class Completion:
         def has_moved_on(glance: Glance) -> bool:
             # A try whose answer was lost may have sent the retry, and a second would run the job once too often.
             is_sent = has_tried and glance.key != self._delivery_key
-            return is_sent or glance.created_at != internals.format_time(job.created_at)
+            return is_sent or glance.replaces(job)
 
         def unless_replaced() -> None:
             nonlocal has_tried

@@ -85,6 +85,10 @@ class Glance:
         """The same as `delivery_key` gives for the whole job."""
         return f"{self.created_at}|{self.enqueued_at}"
 
+    def replaces(self, job: Job) -> bool:
+        """Whether it was enqueued under the job's id since that was read."""
+        return self.created_at != internals.format_time(job.created_at)
+
     @property
     def created(self) -> datetime:
         return internals.parse_time(self.created_at)

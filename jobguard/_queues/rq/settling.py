@@ -126,11 +126,17 @@ class RqSettling:
         now = self._store.read_run(stored.run) if stored.awaits_message else None
         return now is not None and now.awaits_message
 
+    def _may_save(self, job: Job, step: Step) -> bool:
+        """After the hooks. RQ saves the whole job with its ending, which would wipe out one enqueued meanwhile."""
+        confirm_loan(self._store, step)
+        return not any(glance.replaces(job) for glance in Glance.at(job))
+
     def _succeed(self, worker: AnyWorker, job: Job, step: Step, result: object) -> None:
         internals.set_result(job, result)
         if not _have_hooks_run(step.stored):
             hooks.run_callback(worker, job, "success", result)
-        confirm_loan(self._store, step)
+        if not self._may_save(job, step):
+            return
         queue, execution = worker.queues[0], internals.execution_argument("handle_job_success", worker.execution)
         worker.handle_job_success(job=job, queue=queue, started_job_registry=queue.started_job_registry, **execution)
         internals.send_finished_webhooks(job)
@@ -152,7 +158,8 @@ class RqSettling:
             hooks.run_callback(worker, job, "stopped")
         else:
             hooks.run_failure_hooks(worker, job, then.ending)
-        confirm_loan(self._store, step)
+        if not self._may_save(job, step):
+            return
         text = jobs.error_text(then.ending, stored.record.stack)
         execution = internals.execution_argument("handle_job_failure", worker.execution)
         with jobs.without_retries(job) if is_final else contextlib.nullcontext():

@@ -103,9 +103,12 @@ end
 function ops.report()
   local job = load(args.run)
   if not job then return args.renews and 1 or 0 end  -- a step that Redis has forgotten can go to nobody else
-  if args.hook then set(job, {hook = cjson.encode(args.hook)}) end
   local is_outdated = job.ticket == outdated(args.ticket)
-  if job.ticket ~= args.ticket and not is_outdated then return 0 end
+  local is_lent = job.ticket == args.ticket or is_outdated
+  -- A settler that was paused may tell of a failed try when another's has succeeded since.
+  if args.hook and (is_lent or args.hook.status == 'done') then set(job, {hook = cjson.encode(args.hook)}) end
+  if not is_lent then return 0 end
+  if args.renews and job.todo == 'write' and not is_current(job) then return 0 end  -- the queue's record is another run's
   if job.todo == 'write' and not args.renews then clear(job, 'ticket') end  -- so no later write waits for this one
   if is_outdated and not args.renews then
     offer(job, 'write')
