@@ -13,7 +13,7 @@ from tests.support.waiting import hold_for
 SLOW_SETTLER = """
 from jobguard._engine import settler, steps
 from tests.apps.paused import wait_for_thaw
-settler.LOAN = steps.LOAN = 2
+settler.LOAN = steps.LOAN = {loan}
 take = steps._StepWork._take
 def taking(self, step):
     if step.kind.value == "write" and {is_before_the_step}:
@@ -25,7 +25,7 @@ steps._StepWork._take = taking
 
 def lose_worker_and_pause_its_settler(rig, job, *, is_before_the_step=True, **how):
     """Returns once the retry has ended on a third worker, and the settler has been thawed and has finished."""
-    (rig.folder / "slow.py").write_text(SLOW_SETTLER.format(is_before_the_step=is_before_the_step))
+    (rig.folder / "slow.py").write_text(SLOW_SETTLER.format(loan=2, is_before_the_step=is_before_the_step))
     lost = rig.start_worker()
     job_id = rig.submit(jobs.call, f"tests.apps.paused:{job}", **how)
     rig.noted("started")
@@ -66,7 +66,7 @@ def test_nor_does_one_that_was_paused_in_a_callback_make_rq_run_the_job_again(ma
 
 def test_nor_does_a_slow_one_write_over_a_new_run_of_the_id(celery_rig):
     rig = celery_rig
-    (rig.folder / "slow.py").write_text(SLOW_SETTLER.format(is_before_the_step=True))
+    (rig.folder / "slow.py").write_text(SLOW_SETTLER.format(loan=600, is_before_the_step=True))
     lost = rig.start_worker()
     job_id = rig.submit(jobs.hold)
     rig.noted("started")

@@ -280,6 +280,13 @@ def test_the_broker_keeps_a_list_of_its_names(make_rig, rabbit, server):
         assert rig.noted("on_end")["id"] == job_id
 
 
+def send_without_jobguard(rig, rabbit, *args):
+    send = (
+        f"celery.Celery(broker={rabbit.url!r}).send_task('guarded', {args!r}, task_id='nightly', queue={rig.queue!r})"
+    )
+    assert rig.run([sys.executable, "-c", f"import celery; {send}"]).wait() == 0
+
+
 @current
 def test_a_paused_worker_drops_its_copy_of_a_message_that_a_sender_without_jobguard_sent(make_rig, rabbit):
     rig = make_rig("celery", broker_url=rabbit.url, broker_heartbeat=3)
@@ -287,8 +294,7 @@ def test_a_paused_worker_drops_its_copy_of_a_message_that_a_sender_without_jobgu
     rig.result(rig.submit(jobs.echo, task="plain"))
     paused.freeze()
     frozen_at = time.monotonic()
-    send = f"celery.Celery(broker={rabbit.url!r}).send_task('guarded', ['count', 'sent'], queue={rig.queue!r})"
-    assert rig.run([sys.executable, "-c", f"import celery; {send}"]).wait() == 0
+    send_without_jobguard(rig, rabbit, "count", "sent")
     rig.start_worker()
     first = rig.client.get(rig.noted("on_end")["id"])
     hold_for(frozen_at + 6.5 - time.monotonic(), lambda: rig.lines("ran") == ["sent"])  # for two heartbeats in all
@@ -298,3 +304,18 @@ def test_a_paused_worker_drops_its_copy_of_a_message_that_a_sender_without_jobgu
     until(lambda: paused.log.count("Connected to amqp") > 1 or "PRECONDITION_FAILED" in paused.log, "its last read")
     assert rig.client.get(first.id).created_at == first.created_at
     assert rig.lines("ran") == ["sent"]
+
+
+@current
+def test_a_long_job_on_the_solo_pool_is_no_such_pause(make_rig, rabbit):
+    rig = make_rig("celery", broker_url=rabbit.url, broker_heartbeat=3)
+    rig.start_worker(pool="solo")
+    send_without_jobguard(rig, rabbit, "hold_and_count", "sent")
+    rig.noted("started")
+    hold_for(6.1, lambda: rig.lines("ran") == ["sent"])
+    rig.release()
+    rig.noted("on_end")
+
+    send_without_jobguard(rig, rabbit, "hold_and_count", "sent")
+
+    rig.noted("ran", 2)

@@ -79,6 +79,37 @@ def test_a_retry_gives_up_its_place_under_a_rate_limit_and_waits_for_another(rq_
 
 
 @needs_rate_limit
+def test_a_lost_job_gives_up_its_place_though_its_id_is_enqueued_again_as_it_is_settled(make_rig):
+    rig, callback = make_rig("rq"), rq.Callback("tests.apps.paused.wait_for_thaw")
+    lost = rig.start_worker()
+    job_id = rig.submit(jobs.hold, enqueue={"on_failure": callback, **limited()})
+    rig.noted("started")
+    rig.submit(jobs.count, "behind it", enqueue=limited())
+    rig.start_worker()
+    lost.kill_all()
+    rig.noted("settling")
+
+    rig.submit(jobs.count, "again", job_id=job_id, enqueue=limited())
+    rig.release("thawed")
+
+    rig.noted("ran", 2)
+    assert sorted(rig.lines("ran")) == ["again", "behind it"]
+
+
+def test_a_lost_job_whose_time_has_no_microseconds_does_not_pass_for_a_replaced_one(make_rig):
+    rig = make_rig("rq")
+    key = rig.job(job_id := rig.submit(jobs.hold)).key
+    rig.connection.hset(key, "created_at", rig.connection.hget(key, "created_at")[:19] + b"Z")
+    lost = rig.start_worker()
+    rig.noted("started")
+    rig.start_worker()
+
+    lost.kill_all()
+
+    assert rig.settled(job_id) == "failed"
+
+
+@needs_rate_limit
 def test_a_job_that_a_rate_limit_holds_back_is_listed_under_its_own_queue(make_rig):
     rig = make_rig("rq")
     rig.submit(jobs.echo, enqueue=limited())

@@ -58,7 +58,8 @@ class Broker:
     def note_turn(self) -> None:
         """The worker's loop is running, and with it the heartbeats that keep its connection."""
         now = time.monotonic()
-        if 0 < self._longest_silence < now - self._turned_at:
+        # Nothing is delivered while we have paused, as we do for each job of the solo pool, which blocks the loop.
+        if 0 < self._longest_silence < now - self._turned_at and not self.paused:
             self._doubts_until = now + _STALE_READS
         self._turned_at = now
 
@@ -155,6 +156,7 @@ class Broker:
 
     def resume(self) -> None:
         if self.paused:
+            self.note_turn()
             self.paused = False
             self._tasks.consume()
 

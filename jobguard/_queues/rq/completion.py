@@ -19,7 +19,7 @@ from jobguard._model.errors import JobTerminated
 from jobguard._model.log_fields import mention
 from jobguard._model.states import State
 from jobguard._process.ending.outcome import Result, as_exception
-from jobguard._queues.rq import hooks, internals, jobs, meta
+from jobguard._queues.rq import hooks, internals, jobs, meta, rate_limits
 from jobguard._queues.rq.glances import Glance
 from jobguard._queues.rq.internals import AnyWorker, Keywords
 
@@ -194,6 +194,7 @@ class Completion:
             vars(job).update(counters)  # or each try in an outage would spend a retry
             if any(map(has_moved_on, Glance.at(job))):
                 internals.clean_up_execution(self.worker, job, kwargs.get("execution"))
+                rate_limits.release(job)
             else:
                 has_tried = True
                 action()

@@ -87,7 +87,7 @@ class Glance:
 
     def replaces(self, job: Job) -> bool:
         """Whether it was enqueued under the job's id since that was read."""
-        return self.created_at != internals.format_time(job.created_at)
+        return internals.format_time(self.created) != internals.format_time(job.created_at)
 
     @property
     def created(self) -> datetime:

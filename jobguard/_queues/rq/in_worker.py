@@ -84,6 +84,7 @@ def turn_away(adapter: RqAdapter, answer: Admission) -> None:
     log.info("Job %s is not started, since it is %s. %s", attempt.label, stored.state, stored.record.message)
     if any(glance.replaces(job) for glance in Glance.at(job)):
         log.debug("RQ's record of job %s is left alone, since its id has been enqueued again.", attempt.label)
+        rate_limits.release(job)
     elif stored.state == State.KILLED_BY_USER and job.get_status() != "stopped":
         withdrawing.withdraw(adapter.store, job, stored)
     elif stored.state.terminal and (isinstance(adapter, StockWorkerAdapter) or key != stored.delivery_key):

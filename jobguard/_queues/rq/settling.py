@@ -21,7 +21,18 @@ from jobguard._model.dispositions import Disposition, Tell
 from jobguard._model.log_fields import mention
 from jobguard._model.records import JobRecord
 from jobguard._model.states import State
-from jobguard._queues.rq import hooks, internals, jobs, lookup, meta, prefixes, resending, withdrawing, work
+from jobguard._queues.rq import (
+    hooks,
+    internals,
+    jobs,
+    lookup,
+    meta,
+    prefixes,
+    rate_limits,
+    resending,
+    withdrawing,
+    work,
+)
 from jobguard._queues.rq.glances import Glance
 from jobguard._queues.rq.internals import AnyWorker
 from jobguard._queues.rq.stranded import Stranded
@@ -129,7 +140,9 @@ class RqSettling:
     def _may_save(self, job: Job, step: Step) -> bool:
         """After the hooks. RQ saves the whole job with its ending, which would wipe out one enqueued meanwhile."""
         confirm_loan(self._store, step)
-        return not any(glance.replaces(job) for glance in Glance.at(job))
+        if is_replaced := any(glance.replaces(job) for glance in Glance.at(job)):
+            rate_limits.release(job)
+        return not is_replaced
 
     def _succeed(self, worker: AnyWorker, job: Job, step: Step, result: object) -> None:
         internals.set_result(job, result)

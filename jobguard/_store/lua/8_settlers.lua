@@ -108,7 +108,6 @@ function ops.report()
   -- A settler that was paused may tell of a failed try when another's has succeeded since.
   if args.hook and (is_lent or args.hook.status == 'done') then set(job, {hook = cjson.encode(args.hook)}) end
   if not is_lent then return 0 end
-  if args.renews and job.todo == 'write' and not is_current(job) then return 0 end  -- the queue's record is another run's
   if job.todo == 'write' and not args.renews then clear(job, 'ticket') end  -- so no later write waits for this one
   if is_outdated and not args.renews then
     offer(job, 'write')
@@ -121,5 +120,6 @@ function ops.report()
     if parking(job) then call('DEL', message_key(job.run)) end
     withdraw_offer(job)
   end
+  if args.renews and job.todo == 'write' and not is_current(job) then return 0 end  -- the queue's record is another run's
   return 1
 end
